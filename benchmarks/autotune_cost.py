@@ -15,14 +15,14 @@ import psutil
 from clients import show
 from servers import SMALL, firstword, running
 
-from firstword.assembly import build_runtime
 from firstword.bench import Load, Target, Traffic, bench
+from firstword.serving.assembly import build_runtime
 from firstword.settings import Settings
-from firstword.tuning.goal import Goal
-from firstword.tuning.live import search
-from firstword.tuning.simulator.calibration import Calibrator
-from firstword.tuning.simulator.clients import simulate
-from firstword.tuning.stretches import open_source
+from firstword.tools.simulator.calibration import Calibrator
+from firstword.tools.simulator.clients import simulate
+from firstword.tools.tuning.goal import Goal
+from firstword.tools.tuning.live import search
+from firstword.tools.tuning.windows import open_source
 
 SETTINGS, GOAL = Settings(model=SMALL), Goal(target=Target())
 

@@ -14,8 +14,8 @@ import sys
 from clients import Client, Reply, show, user
 from servers import LARGE, MEDIUM, SMALL, firstword, running
 
-from firstword.traffic.prose import Prose
-from firstword.traffic.workload import Passage
+from firstword.tools.traffic.prose import Prose
+from firstword.tools.traffic.workload import Passage
 
 OUTPUT_TOKENS = 24
 CASES = ((128, 1), (1000, 1), (128, 4))  # Prompt tokens, and replies at once.

@@ -9,18 +9,18 @@ import random
 from clients import show
 from servers import SMALL
 
-from firstword.assembly import build_runtime
-from firstword.bench.plan import Traffic
+from firstword.records.summary import Target
+from firstword.serving.assembly import build_runtime
 from firstword.settings import Settings
-from firstword.traffic.summary import Target
-from firstword.tuning.contest import ROUNDS, Contender, Contest
-from firstword.tuning.gates import traffic_gates
-from firstword.tuning.goal import Goal
-from firstword.tuning.launching import own_command
-from firstword.tuning.rounds import Tester
-from firstword.tuning.simulator.calibration import Calibrator
-from firstword.tuning.simulator.clients import simulate
-from firstword.tuning.stretches import open_source
+from firstword.tools.bench.plan import Traffic
+from firstword.tools.launching import own_command
+from firstword.tools.simulator.calibration import Calibrator
+from firstword.tools.simulator.clients import simulate
+from firstword.tools.tuning.ab_test import ROUNDS, ABTest, Contender
+from firstword.tools.tuning.gates import traffic_gates
+from firstword.tools.tuning.goal import Goal
+from firstword.tools.tuning.rounds import Tester
+from firstword.tools.tuning.windows import open_source
 
 SETTINGS, GOAL = Settings(model=SMALL), Goal(target=Target())
 STRETCHES, REPEATS = 24, 6
@@ -51,7 +51,7 @@ def simulated_trials(trials: int, rate: float) -> None:
 def real_trial(seed: int, rate: float, seconds: float) -> None:
     current, twin = (Contender(name, own_command(SETTINGS)) for name in ("current", "twin"))
     source = open_source(Traffic(preset="mixed", seed=seed), rate, "poisson")
-    Contest(GOAL, source, Tester(GOAL), lambda _: None).challenge(current, [twin], seconds)
+    ABTest(GOAL, source, Tester(GOAL), lambda _: None).challenge(current, [twin], seconds)
     show("real contest", changed=twin.wins, gain=twin.gates[-1].evidence)
 
 

@@ -16,15 +16,15 @@ import psutil
 from clients import Client, Prose, percentile, show, user
 from servers import MEDIUM, firstword, running
 
-from firstword.backends.cpu.layout import packed_size_bytes
-from firstword.models.loading import load_checkpoint
-from firstword.scheduling.cache import PrefixCache
-from firstword.scheduling.cost import CostModel, Load
-from firstword.scheduling.planner import Limits
-from firstword.scheduling.policies import POLICIES
-from firstword.scheduling.request import Request
-from firstword.scheduling.scheduler import Scheduler
-from firstword.scheduling.step import Sample, StepResult
+from firstword.serving.backends.cpu.layout import packed_size_bytes
+from firstword.serving.models.loading import load_checkpoint
+from firstword.serving.scheduling.cache import PrefixCache
+from firstword.serving.scheduling.cost import CostModel, StepShape
+from firstword.serving.scheduling.planner import Limits
+from firstword.serving.scheduling.policies import POLICIES
+from firstword.serving.scheduling.request import Request
+from firstword.serving.scheduling.scheduler import Scheduler
+from firstword.serving.scheduling.step import Sample, StepResult
 
 
 def start_up() -> None:
@@ -104,7 +104,7 @@ def planning() -> None:
             began_s = perf_counter()
             step = scheduler.plan(now_s)
             plans_ms.append(1000 * (perf_counter() - began_s))
-            now_s += cost.seconds(Load.of(step.segments))
+            now_s += cost.seconds(StepShape.of(step.segments))
             samples = [[Sample(7)] * len(segment.draws) for segment in step.segments]
             scheduler.apply(step, StepResult(samples), now_s)
         show(f"planning, {name}", median_ms=median(plans_ms), p99_ms=percentile(plans_ms, 0.99))

@@ -13,13 +13,13 @@ import torch
 from quality import TEXT_TOKENS, THREADS, mean_kl, our_reader
 from transformers import AutoModelForCausalLM
 
-from firstword.assembly import pack
-from firstword.backends.cpu._native import PAGE_TOKENS
-from firstword.backends.cpu.backend import CpuBackend
-from firstword.models.loading import load_checkpoint
+from firstword.serving.assembly import pack
+from firstword.serving.backends.cpu._native import PAGE_TOKENS
+from firstword.serving.backends.cpu.backend import CpuBackend
+from firstword.serving.models.loading import load_checkpoint
+from firstword.serving.text.chat import ChatTemplate
+from firstword.serving.text.vocabulary import Vocabulary
 from firstword.settings import Precision
-from firstword.text.chat import ChatTemplate
-from firstword.text.vocabulary import Vocabulary
 
 
 def measure(path: Path, prose: str, precisions: list[Precision]) -> None:

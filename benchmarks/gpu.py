@@ -18,20 +18,20 @@ from time import perf_counter
 import numpy as np
 import torch
 
-from firstword.backends.choice import choose
-from firstword.backends.torch.start import start_on_torch
-from firstword.backends.torch.weights import least_size_bytes
-from firstword.engine.calibration import calibrate
 from firstword.errors import FirstwordError
-from firstword.models.checkpoint import Checkpoint
-from firstword.models.config import Config
-from firstword.models.families import identify
-from firstword.scheduling.cache import PrefixCache
-from firstword.scheduling.planner import Limits
-from firstword.scheduling.policies import POLICIES
-from firstword.scheduling.request import Request
-from firstword.scheduling.sampling import Sampling
-from firstword.scheduling.scheduler import Scheduler
+from firstword.serving.backends.choice import choose
+from firstword.serving.backends.torch.start import start_on_torch
+from firstword.serving.backends.torch.weights import least_size_bytes
+from firstword.serving.engine.calibration import calibrate
+from firstword.serving.models.checkpoint import Checkpoint
+from firstword.serving.models.config import Config
+from firstword.serving.models.families import identify
+from firstword.serving.scheduling.cache import PrefixCache
+from firstword.serving.scheduling.planner import Limits
+from firstword.serving.scheduling.policies import POLICIES
+from firstword.serving.scheduling.request import Request
+from firstword.serving.scheduling.sampling import Sampling
+from firstword.serving.scheduling.scheduler import Scheduler
 from firstword.settings import Settings
 
 LLAMA_8B = {

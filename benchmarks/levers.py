@@ -14,7 +14,8 @@ from servers import SMALL, firstword, running
 
 # The server has no flag for steps without a bound, as nobody should run it so.
 _UNCHUNKED = (
-    "from firstword.scheduling.policies import POLICIES, Deadline; from firstword.cli import main; "
+    "from firstword.serving.scheduling.policies import POLICIES, Deadline; "
+    "from firstword.cli import main; "
     "POLICIES['deadline'] = Deadline(step_s=1e3, pace_margin=1e4); main()"
 )
 SETUPS = {

@@ -17,7 +17,7 @@ from pathlib import Path
 from servers import SMALL, firstword, named_command, running
 
 from firstword.bench import Endpoint, Load, Traffic, bench
-from firstword.bench.probe import ProbePlan, probe
+from firstword.tools.bench.probe import ProbePlan, probe
 
 
 def beside_the_yardstick(url: str, yardstick: Path) -> Iterator[dict]:

@@ -16,7 +16,7 @@ from pathlib import Path
 READ = """
 import json, resource, sys, time
 from pathlib import Path
-from firstword.traffic.traces import read_trace
+from firstword.tools.traffic.traces import read_trace
 
 def peak_mib():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024

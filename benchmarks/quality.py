@@ -16,14 +16,14 @@ import torch
 from numpy.typing import NDArray
 from transformers import AutoModelForCausalLM
 
-from firstword.assembly import pack
-from firstword.backends.cpu.backend import CpuBackend
-from firstword.models.loading import load_checkpoint
-from firstword.scheduling.sampling import Sampling
-from firstword.scheduling.step import Draw, Segment, Step
+from firstword.serving.assembly import pack
+from firstword.serving.backends.cpu.backend import CpuBackend
+from firstword.serving.models.loading import load_checkpoint
+from firstword.serving.scheduling.sampling import Sampling
+from firstword.serving.scheduling.step import Draw, Segment, Step
+from firstword.serving.text.chat import ChatTemplate, Conversation
+from firstword.serving.text.vocabulary import Vocabulary
 from firstword.settings import Precision
-from firstword.text.chat import ChatTemplate, Conversation
-from firstword.text.vocabulary import Vocabulary
 
 Logits = NDArray[np.float32]
 Reader = Callable[[Sequence[int]], Logits]

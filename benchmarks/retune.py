@@ -13,13 +13,13 @@ from pathlib import Path
 from clients import show
 from servers import SMALL
 
-from firstword.bench.plan import Traffic
-from firstword.configuration import settings_from
-from firstword.traffic.summary import Target
-from firstword.tuning.goal import Goal
-from firstword.tuning.launching import own_command
-from firstword.tuning.rounds import Tester
-from firstword.tuning.stretches import open_source
+from firstword.config_file import settings_from
+from firstword.records.summary import Target
+from firstword.tools.bench.plan import Traffic
+from firstword.tools.launching import own_command
+from firstword.tools.tuning.goal import Goal
+from firstword.tools.tuning.rounds import Tester
+from firstword.tools.tuning.windows import open_source
 
 MORE_LOAD = 1.25
 

@@ -16,7 +16,7 @@ from time import perf_counter
 from clients import show
 from playwright.sync_api import Page, sync_playwright
 
-from firstword.explain.pace import Pace, play
+from firstword.tools.explain.pace import Pace, play
 
 RATES = (5, 50, 800)
 FIRSTWORD = [sys.executable, "-m", "firstword"]

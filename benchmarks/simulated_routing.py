@@ -9,17 +9,17 @@ from pathlib import Path
 
 from clients import percentile, show
 
-from firstword.bench.plan import Point, Traffic
-from firstword.explain.hardware import from_catalogue
-from firstword.explain.model_files import read_config
-from firstword.explain.shape import Shape
-from firstword.scheduling.scheduler import Scheduler
+from firstword.records.summary import answered, span_s
+from firstword.serving.scheduling.scheduler import Scheduler
 from firstword.settings import Settings
-from firstword.traffic.summary import answered, span_s
-from firstword.tuning.goal import first_tokens_ms
-from firstword.tuning.simulator.clients import Stretch, simulate
-from firstword.tuning.simulator.datasheet import speed_on
-from firstword.tuning.simulator.fleet import to_earliest
+from firstword.tools.bench.plan import Point, Traffic
+from firstword.tools.explain.hardware import from_catalogue
+from firstword.tools.explain.model_files import read_config
+from firstword.tools.explain.shape import ModelShape
+from firstword.tools.simulator.clients import TrafficWindow, simulate
+from firstword.tools.simulator.datasheet import speed_on
+from firstword.tools.simulator.fleet import to_earliest
+from firstword.tools.tuning.goal import first_tokens_ms
 
 SETTINGS = Settings()
 OPEN_FOR_EACH_REPLICA = 24  # Enough to keep one busy, and few enough for its cache.
@@ -40,20 +40,20 @@ def affinity(prompt: Sequence[int], schedulers: Sequence[Scheduler]) -> int:
 
 
 def main(model: str, trace: Path, hardware: str, replicas: int, share: float) -> None:
-    speed = speed_on(from_catalogue(hardware), Shape.of(read_config(model)), SETTINGS)
+    speed = speed_on(from_catalogue(hardware), ModelShape.of(read_config(model)), SETTINGS)
     whole = Traffic(trace=trace).workload()
     # Capacity is what saturated replicas get through. A few stand in for all, on their share.
     few = min(replicas, 8)
     saturated = Point(
         concurrency=few * OPEN_FOR_EACH_REPLICA, requests=whole.requests * few // replicas
     )
-    records = simulate(speed, SETTINGS, Stretch(whole, saturated), replicas=few)
+    records = simulate(speed, SETTINGS, TrafficWindow(whole, saturated), replicas=few)
     arrivals_s = sorted(record.arrival_s for record in records)[2 * saturated.concurrency :]
     capacity = len(arrivals_s) / (arrivals_s[-1] - arrivals_s[0]) * replicas / few
     workload = Traffic(
         trace=trace, time_scale=whole.requests / whole.span_s / (share * capacity)
     ).workload()
-    stretch = Stretch(workload, Point(arrivals="trace", requests=workload.requests))
+    stretch = TrafficWindow(workload, Point(arrivals="trace", requests=workload.requests))
     for router in (to_earliest, round_robin, least_loaded, affinity):
         records = simulate(speed, SETTINGS, stretch, replicas=replicas, router=router)
         tokens, times_ms = [record.tokens for record in answered(records)], first_tokens_ms(records)

@@ -9,16 +9,16 @@ from statistics import median
 from clients import show
 from servers import SMALL
 
-from firstword.assembly import build_runtime
-from firstword.bench.plan import Load, Point, Traffic
+from firstword.records.summary import Target
+from firstword.serving.assembly import build_runtime
 from firstword.settings import Settings
-from firstword.traffic.summary import Target
-from firstword.tuning.goal import Goal
-from firstword.tuning.launching import own_command
-from firstword.tuning.rounds import Tester
-from firstword.tuning.simulator.calibration import Calibrator
-from firstword.tuning.simulator.clients import Stretch, simulate
-from firstword.tuning.simulator.runs import Simulation
+from firstword.tools.bench.plan import Load, Point, Traffic
+from firstword.tools.launching import own_command
+from firstword.tools.simulator.calibration import Calibrator
+from firstword.tools.simulator.clients import TrafficWindow, simulate
+from firstword.tools.simulator.runs import Simulation
+from firstword.tools.tuning.goal import Goal
+from firstword.tools.tuning.rounds import Tester
 
 # A workload's first-token target must be within reach when nobody waits, or it has no capacity.
 TARGETS_S = {"chat": 0.8, "voice": 0.8, "rag": 3.0, "agent": 0.8, "mixed": 3.0}
@@ -39,7 +39,7 @@ def main(presets: list[str], shares: list[float], seconds: float, seed: int) -> 
         for share in shares:
             rate = share * capacity
             point = Point(rate=rate, arrivals="poisson", requests=round(rate * seconds))
-            stretch = Stretch(workload, point, seed)
+            stretch = TrafficWindow(workload, point, seed)
             real = Tester(Goal(target=target)).run(own_command(settings), stretch).records
             # A shared machine's speed drifts, so steps are timed just before a run and just after.
             before, speed = speed, calibrator.speed(settings, like=speed)

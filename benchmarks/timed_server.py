@@ -8,9 +8,9 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from firstword.backends.cpu import _native
 from firstword.cli import main
-from firstword.server.metrics import Metrics
+from firstword.serving.backends.cpu import _native
+from firstword.serving.server.metrics import Metrics
 
 path, calls_s = Path(sys.argv[1]), []
 render = Metrics.render

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from firstword import configuration
+from firstword import config_file
 from firstword.cli.serve import serve
-from firstword.configuration import (
+from firstword.config_file import (
     config_text,
     differences,
     read_config,
@@ -29,8 +29,8 @@ def test_a_stored_config_opens():
 
 def test_every_flag_is_a_key_and_every_setting_has_one():
     flags = {name.replace("_", "-") for name in inspect.signature(serve).parameters}
-    assert flags - {"context", "config"} == {*configuration.KEYS, *configuration._SERVER_KEYS}
-    assert {key.field for key in configuration.KEYS.values()} == {f.name for f in fields(Settings)}
+    assert flags - {"context", "config"} == {*config_file.KEYS, *config_file._SERVER_KEYS}
+    assert {key.field for key in config_file.KEYS.values()} == {f.name for f in fields(Settings)}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -79,7 +79,7 @@ def test_a_replaced_file_is_kept_and_a_failure_loses_nothing(tmp_path, monkeypat
     def full(_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(configuration.os, "fsync", full)
+    monkeypatch.setattr(config_file.os, "fsync", full)
     with pytest.raises(FirstwordError, match="No space left"):
         replace_file(path, "fourth")
     assert path.read_text() == "third" and len(list(tmp_path.iterdir())) == 3

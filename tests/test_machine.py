@@ -2,7 +2,7 @@ import pytest
 
 from firstword import machine
 from firstword.errors import FirstwordError
-from firstword.settings import parse_size_bytes
+from firstword.units import parse_size_bytes
 
 
 @pytest.fixture

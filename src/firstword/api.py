@@ -11,12 +11,13 @@ from queue import SimpleQueue
 from time import perf_counter
 from typing import Self, TypedDict, Unpack, get_args
 
-from firstword.assembly import build_runtime
-from firstword.engine.job import Delta, Job, Summary
-from firstword.engine.runtime import Runtime
 from firstword.errors import EngineStopped, FirstwordError, InvalidRequest
-from firstword.settings import DEFAULT_MODEL, AnyPrecision, BackendName, Settings, parse_size_bytes
-from firstword.text.chat import Conversation
+from firstword.serving.assembly import build_runtime
+from firstword.serving.engine.job import Delta, Job, ReplySummary
+from firstword.serving.engine.runtime import Runtime
+from firstword.serving.text.chat import Conversation
+from firstword.settings import DEFAULT_MODEL, AnyPrecision, BackendName, Settings
+from firstword.units import parse_size_bytes
 
 Messages = str | Sequence[Mapping[str, str]]
 
@@ -49,7 +50,7 @@ class Stream:
         self._events = events
         self._cancel = weakref.finalize(self, cancel)
         self._text = ""
-        self._end: Summary | EngineStopped | None = None
+        self._end: ReplySummary | EngineStopped | None = None
 
     def __iter__(self) -> Self:
         return self
@@ -71,7 +72,7 @@ class Stream:
         for _ in self:
             pass
         summary = self._end
-        assert isinstance(summary, Summary)
+        assert isinstance(summary, ReplySummary)
         tpot_ms = summary.timings.tpot_ms
         return Reply(
             text=self._text,
@@ -132,7 +133,7 @@ class Engine:
             return stream.result()
 
     def close(self) -> None:
-        self._runtime.loop.close()
+        self._runtime.close()
 
     def __enter__(self) -> Self:
         return self

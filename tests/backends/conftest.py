@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu import SeededWeights
-from firstword.assembly import pack
-from firstword.backends.choice import OnTorch
-from firstword.backends.cpu.backend import CpuBackend
-from firstword.backends.cpu.packed_file import map_packed
-from firstword.backends.cpu.packing import Packer
-from firstword.models.loading import load_checkpoint
-from firstword.scheduling.sampling import Sampling
-from firstword.scheduling.step import Draw, Segment, Step
-from firstword.text.chat import ChatTemplate
-from firstword.text.vocabulary import Vocabulary
+from firstword.serving.assembly import pack
+from firstword.serving.backends.choice import OnTorch
+from firstword.serving.backends.cpu.backend import CpuBackend
+from firstword.serving.backends.cpu.packed_file import map_packed
+from firstword.serving.backends.cpu.packing import Packer
+from firstword.serving.models.loading import load_checkpoint
+from firstword.serving.scheduling.sampling import Sampling
+from firstword.serving.scheduling.step import Draw, Segment, Step
+from firstword.serving.text.chat import ChatTemplate
+from firstword.serving.text.vocabulary import Vocabulary
 from tests.backends.toys import PAGES, TOY, start_torch
 
 

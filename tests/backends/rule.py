@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from firstword.scheduling.sampling import mix
+from firstword.serving.scheduling.sampling import mix
 
 
 def noise(key, size):

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from firstword.backends.cpu import _native
+from firstword.serving.backends.cpu import _native
 
 STORY = """A lighthouse keeper on the northern coast kept a diary for thirty-one years. Most
 entries record only the wind, the oil that was burned and the ships that passed, but in the

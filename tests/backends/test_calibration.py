@@ -4,8 +4,8 @@ from dataclasses import asdict
 
 import pytest
 
-from firstword.engine import calibration
-from firstword.scheduling.cost import CostModel, Load
+from firstword.serving.engine import calibration
+from firstword.serving.scheduling.cost import CostModel, StepShape
 
 MACHINES = {
     "cpu": CostModel(weights_s=6e-3, token_s=1e-3, pair_s=3e-7, key_s=6e-7, output_s=2e-4),
@@ -21,7 +21,7 @@ class Clockwork:
 
     def run(self, step):
         assert all(segment.pages[segment.start // 16] == 0 for segment in step.segments)
-        self.now_s += self.cost.seconds(Load.of(step.segments))
+        self.now_s += self.cost.seconds(StepShape.of(step.segments))
 
 
 @pytest.mark.parametrize("machine", MACHINES)

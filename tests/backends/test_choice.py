@@ -4,9 +4,9 @@ import sys
 import pytest
 import torch
 
-from firstword.backends import choice
-from firstword.backends.choice import OnCpu, OnTorch, choose
 from firstword.errors import FirstwordError
+from firstword.serving.backends import choice
+from firstword.serving.backends.choice import OnCpu, OnTorch, choose
 from firstword.settings import Settings
 
 H100, A100, T4 = (9, 0), (8, 0), (7, 5)
@@ -82,7 +82,7 @@ def test_what_cannot_be_had_is_refused_in_one_line(choose_on, settings, machine,
 @pytest.mark.skipif(choice._has_driver(), reason="This machine has an NVIDIA driver.")
 def test_without_a_driver_pytorch_is_not_imported():
     program = (
-        "import sys; from firstword.assembly import Settings, choose; "
+        "import sys; from firstword.serving.assembly import Settings, choose; "
         "choose(Settings()); sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

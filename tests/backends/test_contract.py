@@ -9,9 +9,9 @@ from random import Random
 import numpy as np
 import pytest
 
-from firstword.backends.choice import OnTorch
-from firstword.scheduling.sampling import Sampling
-from firstword.scheduling.step import Draw, PageCopy, Segment, Step
+from firstword.serving.backends.choice import OnTorch
+from firstword.serving.scheduling.sampling import Sampling
+from firstword.serving.scheduling.step import Draw, PageCopy, Segment, Step
 from tests.backends.rule import by_the_rule
 from tests.backends.toys import (
     PAGES,
@@ -102,13 +102,13 @@ class TestContract:
     def test_a_hurry_ends_only_abandonable_steps_and_spares_their_copies(self, backend):
         backend.run(Step([Segment(0, 0, TOKENS[:32], [0, 1])]))
         step = Step([Segment(0, 0, TOKENS[:5], [2])], [PageCopy(0, 1)], abandonable=True)
-        backend.set_hurry(True)
+        backend.set_interrupt(True)
         try:
             assert backend.run(step) is None
             assert backend.export_page(1) == backend.export_page(0)
             assert backend.run(replace(step, abandonable=False)) is not None
         finally:
-            backend.set_hurry(False)
+            backend.set_interrupt(False)
         assert backend.run(step) is not None
 
     def test_each_token_is_the_one_that_the_rule_gives(self, backend):

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from firstword.scheduling.sampling import Sampling, mix
-from firstword.scheduling.step import Draw, Segment, Step
+from firstword.serving.scheduling.sampling import Sampling, mix
+from firstword.serving.scheduling.step import Draw, Segment, Step
 from tests.backends.rule import by_the_rule
 
 SIZE = 49152

@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from firstword.backends.cpu.store import load_packed, packed_path
 from firstword.errors import FirstwordError
+from firstword.serving.backends.cpu.store import load_packed, packed_path
 
 
 @pytest.fixture

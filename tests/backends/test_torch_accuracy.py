@@ -5,9 +5,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from firstword import Engine
-from firstword.backends.choice import OnTorch
-from firstword.backends.torch.start import start_on_torch
-from firstword.models.loading import load_checkpoint
+from firstword.serving.backends.choice import OnTorch
+from firstword.serving.backends.torch.start import start_on_torch
+from firstword.serving.models.loading import load_checkpoint
 from firstword.settings import Settings
 from tests.backends.test_contract import expected
 from tests.backends.toys import TOLERANCES, TOY, error, read_in_chunks, some_tokens, start_torch

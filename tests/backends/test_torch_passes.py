@@ -8,12 +8,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from firstword.backends.choice import OnTorch
-from firstword.backends.torch import start, twins
-from firstword.backends.torch.batch import NO_SLOT, Batch
-from firstword.backends.torch.passes import Capacity, bucket_sizes, split_into_passes
-from firstword.backends.torch.tiling import MOST_PARTS, Tiling, plan_tiles
-from firstword.scheduling.step import Segment, Step
+from firstword.serving.backends.choice import OnTorch
+from firstword.serving.backends.torch import start, twins
+from firstword.serving.backends.torch.batch import NO_SLOT, Batch
+from firstword.serving.backends.torch.passes import PassLimits, bucket_sizes, split_into_passes
+from firstword.serving.backends.torch.tiling import MOST_PARTS, Tiling, plan_tiles
+from firstword.serving.scheduling.step import Segment, Step
 from tests.backends.test_contract import TOKENS, expected
 from tests.backends.toys import PAGES, TOY, error, read_in_chunks, start_torch
 
@@ -42,7 +42,7 @@ def test_buckets_reach_the_limit_with_little_padding(most):
 
 @given(SEGMENTS, st.integers(1, 100), st.integers(1, 5))
 def test_passes_fit_and_keep_each_draw_with_its_token(segments, tokens, seats):
-    capacity = Capacity(tokens=tokens, segments=seats, context_tokens=0)
+    capacity = PassLimits(tokens=tokens, segments=seats, context_tokens=0)
     passes = list(split_into_passes(segments, capacity))
     pieces = [piece for one in passes for piece in one]
     assert all(
@@ -74,7 +74,7 @@ def test_one_long_stream_is_split_to_fill_the_device():
 
 
 def test_a_batch_keeps_its_addresses_and_nothing_of_the_last_pass():
-    capacity = Capacity(tokens=7, segments=3, context_tokens=64)
+    capacity = PassLimits(tokens=7, segments=3, context_tokens=64)
     batch = Batch(7, Tiling(tokens=2), capacity, torch.device("cpu"))
     views = [batch.tokens, batch.positions, batch.slots, batch.tiles, batch.page_table]
     batch.load([Segment(0, 0, [1] * 7, [9])])
@@ -108,7 +108,7 @@ def test_a_long_step_is_abandoned_between_its_passes(monkeypatch):
     gate, sizes = twins.gate, set()
 
     def gate_and_hurry(gate_up, activation):
-        backend.set_hurry(True)
+        backend.set_interrupt(True)
         sizes.add(len(gate_up))
         return gate(gate_up, activation)
 

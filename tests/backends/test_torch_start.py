@@ -11,17 +11,17 @@ import torch
 
 from benchmarks import gpu
 from benchmarks.gpu import LLAMA_8B, SeededWeights, describe, seeded_checkpoint
-from firstword.backends.choice import OnTorch
-from firstword.backends.torch import autotuning, sizing, twins
-from firstword.backends.torch.buckets import Buckets
-from firstword.backends.torch.devices import working_on
-from firstword.backends.torch.kernels import TooLarge
-from firstword.backends.torch.pool import page_bytes
-from firstword.backends.torch.rehearsal import rehearse
-from firstword.backends.torch.start import start_on_torch
-from firstword.backends.torch.tiling import Tiling
 from firstword.errors import FirstwordError
-from firstword.scheduling.step import Segment, Step
+from firstword.serving.backends.choice import OnTorch
+from firstword.serving.backends.torch import autotuning, sizing, twins
+from firstword.serving.backends.torch.buckets import Buckets
+from firstword.serving.backends.torch.devices import working_on
+from firstword.serving.backends.torch.kernels import TooLarge
+from firstword.serving.backends.torch.pool import page_bytes
+from firstword.serving.backends.torch.rehearsal import rehearse
+from firstword.serving.backends.torch.start import start_on_torch
+from firstword.serving.backends.torch.tiling import Tiling
+from firstword.serving.scheduling.step import Segment, Step
 from firstword.settings import Settings
 from tests.backends.toys import TOY, start_torch
 
@@ -138,7 +138,7 @@ def test_a_model_takes_two_recorders_however_many_sizes_are_tuned(made_up_tiling
     def counted(transformer, capacity, tilings, recorder):
         return Buckets(transformer, capacity, tilings, lambda: recorders.append(1) or recorder())
 
-    monkeypatch.setattr("firstword.backends.torch.start.Buckets", counted)
+    monkeypatch.setattr("firstword.serving.backends.torch.start.Buckets", counted)
     made_up_tilings(2, 50)
     assert len(recorders) == 2
 

@@ -10,15 +10,15 @@ import pytest
 import torch
 
 from benchmarks.gpu import LLAMA_8B, SeededWeights, describe
-from firstword.backends.torch.batch import Batch
-from firstword.backends.torch.passes import Capacity
-from firstword.backends.torch.pool import Pool
-from firstword.backends.torch.transformer import Transformer
-from firstword.backends.torch.weights import DTYPES, Loader
+from firstword.serving.backends.torch.batch import Batch
+from firstword.serving.backends.torch.passes import PassLimits
+from firstword.serving.backends.torch.pool import KvPool
+from firstword.serving.backends.torch.transformer import Transformer
+from firstword.serving.backends.torch.weights import DTYPES, Loader
 from tests.backends.toys import TOY
 
 triton = pytest.importorskip("triton")
-kernels = pytest.importorskip("firstword.backends.torch.triton")
+kernels = pytest.importorskip("firstword.serving.backends.torch.triton")
 
 META = torch.device("meta")  # Its tensors have no content, so reading one on the host fails.
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # For one program.
@@ -85,10 +85,10 @@ def run_passes(model, precision, tiling, sizes):
     """The forward pass, as a graph would capture it."""
     loader = Loader(model, SeededWeights(model), precision, META)
     loader._batches = lambda name: ()
-    pool = Pool(model, 30_000, DTYPES[precision], META)
+    pool = KvPool(model, 30_000, DTYPES[precision], META)
     transformer = Transformer(model, loader.load(), pool, kernels)
     for size in sizes:
-        batch = Batch(size, tiling, Capacity(tokens=4096, segments=64, context_tokens=8192), META)
+        batch = Batch(size, tiling, PassLimits(tokens=4096, segments=64, context_tokens=8192), META)
         logits = transformer.logits(transformer.read(batch))
         kernels.race(logits, logits.new_empty(size), logits.new_empty(size, dtype=torch.int64))
 

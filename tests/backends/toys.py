@@ -5,12 +5,12 @@ from itertools import pairwise
 import numpy as np
 
 from benchmarks.gpu import seeded_checkpoint
-from firstword.backends.torch.pool import page_bytes
-from firstword.backends.torch.start import start_on_torch
-from firstword.backends.torch.weights import DTYPES
-from firstword.models.architecture import Architecture, Layer, Rotary
-from firstword.scheduling.sampling import Sampling
-from firstword.scheduling.step import Draw, Segment, Step
+from firstword.serving.backends.torch.pool import page_bytes
+from firstword.serving.backends.torch.start import start_on_torch
+from firstword.serving.backends.torch.weights import DTYPES
+from firstword.serving.models.architecture import Architecture, Layer, Rotary
+from firstword.serving.scheduling.sampling import Sampling
+from firstword.serving.scheduling.step import Draw, Segment, Step
 from firstword.settings import Settings
 
 TOY = Architecture(

@@ -2,9 +2,9 @@
 
 import itertools
 
-from firstword.bench.plan import Point
-from firstword.bench.results import Run, RunStart
-from firstword.traffic.record import Latency, Origin, Outcome, RequestRecord, Tokens
+from firstword.records.record import Latency, Origin, Outcome, RequestRecord, TokenCounts
+from firstword.tools.bench.plan import Point
+from firstword.tools.bench.results import Run, RunStart
 
 
 def run_of(endpoint, ttfts_ms, group="", **start):
@@ -13,7 +13,7 @@ def run_of(endpoint, ttfts_ms, group="", **start):
         RequestRecord(
             arrival_s=index,
             outcome=Outcome.REJECTED if ttft_ms is None else Outcome.OK,
-            tokens=Tokens(prompt=1000, cached=400, output=50),
+            tokens=TokenCounts(prompt=1000, cached=400, output=50),
             latency=Latency(ttft_ms=ttft_ms, tpot_ms=10, total_ms=(ttft_ms or 0) + 490),
             origin=Origin(run=0, conversation=index),
         )

@@ -1,6 +1,6 @@
 import pytest
 
-from firstword.bench.capacity import CapacitySearch
+from firstword.tools.bench.capacity import CapacitySearch
 
 
 def searched(limit):

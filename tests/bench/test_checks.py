@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from firstword.bench import Prices, Results
-from firstword.bench.checks import against_baseline, parse_requirement
-from firstword.bench.plan import Point
 from firstword.errors import FirstwordError
+from firstword.tools.bench.checks import against_baseline, parse_requirement
+from firstword.tools.bench.plan import Point
 from tests.bench.made_up import run_of
 
 TIMES_MS = [*range(10, 910, 10), *[None] * 10]

@@ -7,12 +7,12 @@ import pytest
 import trustme
 
 from firstword.bench import Endpoint
-from firstword.bench.client import Client
-from firstword.bench.connection import Pool
-from firstword.bench.dialects import DIALECTS, Prompt
-from firstword.bench.endpoint import Credentials, parse_url
-from firstword.bench.pacing import run_precisely
-from firstword.traffic.record import Outcome, ServerTimings
+from firstword.records.record import Outcome, ServerTimings
+from firstword.tools.bench.client import Client
+from firstword.tools.bench.connection import ConnectionPool
+from firstword.tools.bench.dialects import DIALECTS, Prompt
+from firstword.tools.bench.endpoint import Credentials, parse_url
+from firstword.tools.bench.pacing import run_precisely
 from tests.bench.scripted import DONE, HANG_UP, Status, delta, ending, event, refusal
 
 WAIT_S = 0.04
@@ -28,7 +28,7 @@ def ask(serve):
         url = parse_url(endpoint.url)
 
         async def send():
-            with Pool(url) as pool:
+            with ConnectionPool(url) as pool:
                 parts = Credentials(endpoint), pool, url, DIALECTS[api], "tiny", timeout_s
                 return await Client(endpoint, *parts).ask(HELLO)
 

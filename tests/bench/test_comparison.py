@@ -1,6 +1,6 @@
 import numpy as np
 
-from firstword.bench.comparison import verdicts
+from firstword.tools.bench.comparison import verdicts
 from tests.bench.made_up import run_of
 
 

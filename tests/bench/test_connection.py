@@ -7,8 +7,8 @@ import pytest
 import trustme
 from yarl import URL
 
-from firstword.bench.connection import Pool, Response
-from firstword.bench.pacing import run_precisely
+from firstword.tools.bench.connection import ConnectionPool, HttpResponse
+from firstword.tools.bench.pacing import run_precisely
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhi"
 
@@ -23,9 +23,9 @@ def get(url_of, converse, times=1):
 
         async with await asyncio.start_server(converse_and_close, "127.0.0.1", 0) as server:
             url = url_of(URL(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"))
-            with Pool(url) as pool:
+            with ConnectionPool(url) as pool:
                 for _ in range(times):
-                    await pool.send(pool.head("GET", url, {}), b"", response := Response())
+                    await pool.send(pool.head("GET", url, {}), b"", response := HttpResponse())
             return response
 
     return run_precisely(main)
@@ -69,7 +69,7 @@ def test_a_proxy_is_asked_to_forward_or_to_tunnel(scheme, monkeypatch, tmp_path)
 
     def behind_the_proxy(url):
         proxy = url.with_user("me").with_password("pw")
-        monkeypatch.setattr("firstword.bench.dialing.find_proxy", lambda _: proxy)
+        monkeypatch.setattr("firstword.tools.bench.dialing.find_proxy", lambda _: proxy)
         return url.with_scheme(scheme) / "models"
 
     async def proxy_and_server(reader, writer):

@@ -1,4 +1,4 @@
-from firstword.bench.dialects import DIALECTS, Prompt
+from firstword.tools.bench.dialects import DIALECTS, Prompt
 
 LOOK = {"name": "look", "description": "Looks.", "parameters": {"type": "object"}}
 CALL = {"id": "c1", "type": "function", "function": {"name": "look", "arguments": '{"at": 1}'}}

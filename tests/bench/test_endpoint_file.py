@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from firstword.bench import Endpoint, Prices
-from firstword.bench.endpoint_file import read_endpoints
 from firstword.errors import FirstwordError
+from firstword.tools.bench.endpoint_file import read_endpoints
 
 FILE = Path(__file__).parent / "fixtures" / "endpoints_v1.toml"
 

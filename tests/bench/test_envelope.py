@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from firstword.bench.dialects import DIALECTS
-from firstword.bench.stream import Stream
+from firstword.tools.bench.dialects import DIALECTS
+from firstword.tools.bench.stream import StreamDecoder
 from tests.bench.scripted import delta, ending, event
 
 WORDS = st.sampled_from(["a", " b", "", '"', "\\", "\n\n", "é", "content", "assistant"])
@@ -19,7 +19,7 @@ EVENTS = st.one_of(
 
 
 def read(pieces):
-    stream = Stream(DIALECTS["chat"], None)
+    stream = StreamDecoder(DIALECTS["chat"], None)
     stream.status = 200
     any(map(stream.take, pieces))
     return stream.ended(), stream.reply.pieces, len(stream.reply.stamps_s)
@@ -32,7 +32,7 @@ def test_whole_events_read_as_they_do_byte_by_byte(pieces):
 
 @pytest.mark.parametrize("text", ["one", 'a "b"\n', "é"])
 def test_an_event_like_the_last_is_not_parsed_again(monkeypatch, text):
-    parsed, parse = [], Stream._parse
-    monkeypatch.setattr(Stream, "_parse", lambda *call: parsed.append(call) or parse(*call))
+    parsed, parse = [], StreamDecoder._parse
+    monkeypatch.setattr(StreamDecoder, "_parse", lambda *call: parsed.append(call) or parse(*call))
     assert read([delta(content="Hi"), delta(content=text)])[1:] == (["Hi", text], 2)
     assert len(parsed) == 1

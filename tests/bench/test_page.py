@@ -6,8 +6,8 @@ from dataclasses import replace
 from playwright.sync_api import sync_playwright
 
 from firstword.bench import Results
-from firstword.bench.output.page import as_html
-from firstword.bench.plan import Point
+from firstword.tools.bench.output.page import as_html
+from firstword.tools.bench.plan import Point
 from tests.bench.made_up import run_of
 
 NAME = '<a href="x">a</a></script><img src=x>'

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from firstword.bench.client import Exchange
-from firstword.bench.probe import ProbePlan, _Experiments
-from firstword.bench.reply import Reply
-from firstword.bench.ruler import Ruler
-from firstword.traffic.prose import Prose
-from firstword.traffic.record import Outcome, RequestRecord, Tokens
+from firstword.records.record import Outcome, RequestRecord, TokenCounts
+from firstword.tools.bench.client import Attempt
+from firstword.tools.bench.probe import ProbePlan, _Experiments
+from firstword.tools.bench.reply import StreamedReply
+from firstword.tools.bench.token_counter import TokenCounter
+from firstword.tools.traffic.prose import Prose
 from tests.bench.made_up import common_start
 
 PROSE = Prose()
@@ -45,7 +45,11 @@ class ModelledServer:
         self.places, self.processor = asyncio.Semaphore(self.slots), asyncio.Lock()
 
     async def ask(self, prompt, on_output=lambda: None):
-        now, text, reply = asyncio.get_running_loop().time, prompt.messages[0]["content"], Reply()
+        now, text, reply = (
+            asyncio.get_running_loop().time,
+            prompt.messages[0]["content"],
+            StreamedReply(),
+        )
         due_s, tokens = now(), PROSE.count(text)
         shared = max((common_start(text, old) for old in self.seen), key=len, default="")
         self.seen += [text] * self.caches
@@ -59,9 +63,9 @@ class ModelledServer:
                 await asyncio.sleep(0.01)
                 async with self.processor:
                     pass
-        counts, latency = Tokens(prompt=tokens), reply.latency(due_s)
+        counts, latency = TokenCounts(prompt=tokens), reply.latency(due_s)
         record = RequestRecord(arrival_s=due_s, outcome=Outcome.OK, tokens=counts, latency=latency)
-        return Exchange(record, "")
+        return Attempt(record, "")
 
     async def prefill(self, tokens):
         total_s = tokens / 2000 * (1 + tokens / 8000)
@@ -75,7 +79,7 @@ class ModelledServer:
 
 def experiment(server, name, *arguments):
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
-        experiments = _Experiments(server, Ruler(PROSE), ProbePlan(repeats=1))
+        experiments = _Experiments(server, TokenCounter(PROSE), ProbePlan(repeats=1))
         return runner.run(getattr(experiments, name)(*arguments))
 
 

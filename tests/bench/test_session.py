@@ -9,16 +9,16 @@ import time
 import pytest
 
 from firstword.bench import Endpoint, Load, Prices, Results, Target, Traffic, as_json, bench
-from firstword.bench.client import Exchange
-from firstword.bench.dialogue import Script
-from firstword.bench.driver import Lane
-from firstword.bench.plan import Point
-from firstword.bench.results import RunEnd
-from firstword.bench.ruler import Ruler
-from firstword.bench.session import Observer, Session
-from firstword.bench.stream import Stream
-from firstword.traffic.prose import Prose
-from firstword.traffic.record import Outcome, RequestRecord
+from firstword.records.record import Outcome, RequestRecord
+from firstword.tools.bench.client import Attempt
+from firstword.tools.bench.dialogue import Script
+from firstword.tools.bench.driver import Lane
+from firstword.tools.bench.plan import Point
+from firstword.tools.bench.results import RunEnd
+from firstword.tools.bench.session import Observer, Session
+from firstword.tools.bench.stream import StreamDecoder
+from firstword.tools.bench.token_counter import TokenCounter
+from firstword.tools.traffic.prose import Prose
 from tests.bench.made_up import common_start, run_of
 from tests.bench.scripted import HANG_UP, answer, delta, ending, refusal
 
@@ -52,11 +52,13 @@ def test_requests_that_fall_due_in_one_turn_of_a_busy_loop_start_together():
             started_at.append(turns)
 
         async def send(self, *_):
-            return Exchange(RequestRecord(arrival_s=0, outcome=Outcome.OK), "")
+            return Attempt(RequestRecord(arrival_s=0, outcome=Outcome.OK), "")
 
     async def count_turns():
         nonlocal turns
-        lane = Lane(0, Unhurried(), Script(SHORT.workload(), Ruler(Prose()), ""), lambda _: None)
+        lane = Lane(
+            0, Unhurried(), Script(SHORT.workload(), TokenCounter(Prose()), ""), lambda _: None
+        )
         overdue = lane.follow(Point(rate=1000, arrivals="constant", requests=64), 0, start_s=1)
         following = asyncio.create_task(overdue)
         while not following.done():
@@ -237,7 +239,7 @@ def test_capacity_is_found_between_a_rate_that_passes_and_one_that_does_not(serv
         run_rate = session._results.runs[-1].start.load.rate
         return refusal(503, "full") if run_rate > 500 else answer(request)
 
-    monkeypatch.setattr("firstword.bench.results.MOST_LAG_MS", 1e4)
+    monkeypatch.setattr("firstword.tools.bench.results.MOST_LAG_MS", 1e4)
     load = Load(find_capacity=True, rate=200, requests=10)
     session = Session([Endpoint(serve(script).url)], SHORT, load, Target(1e4, 1e4), Observer())
     [found] = session.run(None).capacities
@@ -268,6 +270,6 @@ def test_requests_leave_no_cycles_for_the_collector_that_is_off_while_they_run(s
     gc.disable()
     try:
         bench(server.url, traffic=SHORT, load=Load(rate=1000, requests=40, timeout_s=0.3))
-        assert sum(type(each) is Stream for each in gc.get_objects()) <= 2
+        assert sum(type(each) is StreamDecoder for each in gc.get_objects()) <= 2
     finally:
         gc.enable()

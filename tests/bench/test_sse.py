@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from firstword.bench.sse import EventParser
+from firstword.tools.bench.sse import EventParser
 
 STREAM = ": hello\n\ndata: é1\n\nevent: two\nid: 7\ndata:2\ndata:  2\n\n\n\nretry: 5\n\ndata:3\n\n"
 EVENTS = [(b"", "é1".encode()), (b"two", b"2\n 2"), (b"", b"3")]

@@ -3,8 +3,8 @@ import socket
 import subprocess
 import sys
 
-from firstword.chat.session import Counts, converse, describe_speed
 from firstword.errors import InvalidRequest
+from firstword.tools.chat.session import Counts, converse, describe_speed
 
 
 def chat(target, typed):
@@ -40,7 +40,7 @@ def test_a_refused_turn_is_dropped_and_a_reply_cannot_drive_the_terminal(monkeyp
         yield "\x1b[2Jyes"
 
     asked, typed = [], ["one", "too long", "two", "/new", "three"]
-    monkeypatch.setattr("firstword.chat.session._lines", lambda: iter(typed))
+    monkeypatch.setattr("firstword.tools.chat.session._lines", lambda: iter(typed))
     converse(partner, "Be brief.")
     assert asked[2:] == [["Be brief.", "one", "\x1b[2Jyes", "two"], ["Be brief.", "three"]]
     assert "\x1b" not in capsys.readouterr().out

@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from firstword.cli import app
 from firstword.errors import FirstwordError
-from firstword.explain.hardware import catalogue
+from firstword.tools.explain.hardware import catalogue
 
 LESSON = ("--prefill", "0.12s", "--step", "49ms", "--output-tokens", 21)
 TINY = {

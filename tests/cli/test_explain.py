@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from firstword.cli import app
 from firstword.errors import FirstwordError
-from firstword.traffic.record import RecordWriter
+from firstword.records.record import RecordWriter
 from tests.explain.records import served
 
 RESULTS = Path(__file__).parent.parent / "bench" / "fixtures" / "results_v1.jsonl"

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from firstword import machine
-from firstword.traffic.record import Outcome, read_records
+from firstword.records.record import Outcome, read_records
 from tests.server.conftest import start_server  # noqa: F401
 from tests.server.watching import prose, turn, wait_until
 from tests.server.wire import (

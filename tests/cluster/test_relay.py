@@ -6,8 +6,8 @@ import pytest
 from firstword.cluster.messages import Frame
 from firstword.cluster.relay import ATTEMPTS, Relay
 from firstword.errors import EngineStopped
-from firstword.server import delivery
-from firstword.traffic.record import Outcome
+from firstword.records.record import Outcome
+from firstword.serving.server import delivery
 from tests.server.wire import CHAT, DIALECTS
 
 TAKEN = Frame(status=200, headers=[(b"content-type", b"text/event-stream")])

@@ -4,11 +4,11 @@ import pickle
 import pytest
 
 from firstword.cluster.messages import Report
-from firstword.cluster.outline import Outliner
-from firstword.cluster.roster import Roster
+from firstword.cluster.prefix_hashes import PrefixHasher
+from firstword.cluster.routing_table import RoutingTable
 from firstword.cluster.tickets import EarliestTicket, RoundTicket
-from firstword.scheduling.cost import CostModel
-from firstword.text.chat import Conversation
+from firstword.serving.scheduling.cost import CostModel
+from firstword.serving.text.chat import Conversation
 from tests.server.watching import prose, turn
 from tests.server.wire import CHAT, MESSAGES, RESPONSES, TEXT
 
@@ -24,7 +24,7 @@ class Fleet:
     """Replicas "a" and "b", which take whatever they are sent."""
 
     def __init__(self, pinned=(), **standing):
-        self.roster, self.outliner = Roster(), Outliner(pinned)
+        self.roster, self.outliner = RoutingTable(), PrefixHasher(pinned)
         self.reports = {name: report(**standing).as_json() for name in "ab"}
 
     def stand(self, name, **standing):
@@ -146,7 +146,7 @@ def test_a_bad_request_is_routed_for_a_replica_to_refuse(prompt):
 
 def test_no_text_is_kept_and_no_two_gateways_agree_on_a_digest():
     prompt = Conversation(turn("My password is swordfish."))
-    outlines = [Outliner().of_prompt(prompt, "swordfish", "swordfish") for _ in range(2)]
+    outlines = [PrefixHasher().of_prompt(prompt, "swordfish", "swordfish") for _ in range(2)]
     assert b"swordfish" not in pickle.dumps(outlines)
     assert set(outlines[0].digests).isdisjoint(outlines[1].digests)
 

@@ -1,7 +1,7 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from firstword.cluster.messages import Census
+from firstword.cluster.messages import ReplicaStatus
 from firstword.cluster.totals import Totals
 
 
@@ -12,7 +12,7 @@ def census(replica, number):
     Gauge("running", "", registry=registry).set(number)
     Gauge("filled_perc", "", registry=registry).set(number / 10)
     metrics = generate_latest(registry).decode()
-    return Census(replica=replica, description=[], metrics=metrics, live={})
+    return ReplicaStatus(replica=replica, description=[], metrics=metrics, live={})
 
 
 def scrape(totals, **numbers):

@@ -4,8 +4,8 @@ from time import perf_counter
 
 import pytest
 
-from firstword.assembly import build_runtime
-from firstword.engine.job import Job
+from firstword.serving.assembly import build_runtime
+from firstword.serving.engine.job import Job
 from firstword.settings import Settings
 
 
@@ -50,7 +50,7 @@ def engine(small_model):
 
         def start(**settings):
             runtime = build_runtime(Settings(model=small_model, max_wait_s=1e9, **settings))
-            opened.enter_context(closing(runtime.loop))
+            opened.enter_context(closing(runtime))
             return Running(runtime)
 
         yield start
@@ -60,5 +60,5 @@ def engine(small_model):
 def plain(small_model):
     """One without speculation, that runs one request at a time: what the others must equal."""
     runtime = build_runtime(Settings(model=small_model, speculate="off", policy="fcfs"))
-    with closing(runtime.loop):
+    with closing(runtime):
         yield Running(runtime)

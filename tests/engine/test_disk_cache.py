@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from firstword.engine.page_files import PageFiles
-from firstword.scheduling.sampling import Sampling
+from firstword.serving.engine.page_files import PageFiles
+from firstword.serving.scheduling.sampling import Sampling
 
 PROMPT = list(range(1000, 1100))  # Six full pages.
 OPTIONS = {"sampling": Sampling(seed=1, top_logprobs=2), "ignore_eos": True}

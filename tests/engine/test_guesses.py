@@ -1,5 +1,5 @@
-from firstword.engine.guesses import Guesses
-from firstword.scheduling.request import Purpose, Request
+from firstword.serving.engine.prefetch import Guesses
+from firstword.serving.scheduling.request import Purpose, Request
 from tests.scheduling.test_scheduler import fresh
 from tests.scheduling.world import World
 

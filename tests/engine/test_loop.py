@@ -2,11 +2,11 @@ import time
 
 import pytest
 
-from firstword.backends.cpu.backend import CpuBackend
 from firstword.errors import EngineStopped, FirstwordError, InvalidRequest
-from firstword.scheduling.sampling import Sampling
-from firstword.scheduling.task import Finish
-from firstword.text.chat import Conversation
+from firstword.serving.backends.cpu.backend import CpuBackend
+from firstword.serving.scheduling.sampling import Sampling
+from firstword.serving.scheduling.task import Finish
+from firstword.serving.text.chat import Conversation
 
 LONG = " ".join(str(number) for number in range(1500))
 

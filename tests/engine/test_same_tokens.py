@@ -2,7 +2,7 @@
 
 import pytest
 
-from firstword.scheduling.sampling import Sampling
+from firstword.serving.scheduling.sampling import Sampling
 
 PROMPT = "".join(
     f"Day {day}: the river rose by {day * 7 % 11} centimetres. " for day in range(1, 19)

@@ -4,12 +4,12 @@ import pytest
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
-from firstword.engine.speculation.small_model import check_vocabularies
 from firstword.errors import FirstwordError
-from firstword.scheduling.cost import CostModel
-from firstword.scheduling.sampling import Sampling
-from firstword.text.constraints import GrammarConstraint
-from firstword.text.layout import Demands, Layout, Schema
+from firstword.serving.engine.speculation.small_model import check_vocabularies
+from firstword.serving.scheduling.cost import CostModel
+from firstword.serving.scheduling.sampling import Sampling
+from firstword.serving.text.constraints import GrammarConstraint
+from firstword.serving.text.layout import Layout, OutputConstraints, Schema
 
 COUNTING = "north east south west up down " * 4 + "north east"
 OPEN_ENDED = "The oldest town on the island"
@@ -72,7 +72,7 @@ def test_a_draft_model_drafts_within_a_grammar(self_drafting, plain):
     def constrained(running):
         schema = Schema({"type": "array", "items": {"type": "integer"}, "minItems": 12})
         grammar = GrammarConstraint(running.runtime.checkpoint.end_tokens)
-        grammar.follow(running.runtime.grammars.compile(Layout(Demands(answer=schema))))
+        grammar.follow(running.runtime.grammars.compile(Layout(OutputConstraints(answer=schema))))
         return running.ask(OPEN_ENDED, 20, sampling=SAMPLED, constraint=grammar)
 
     reply = constrained(self_drafting())

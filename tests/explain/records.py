@@ -1,6 +1,6 @@
 """Request records made up to order."""
 
-from firstword.traffic.record import Latency, Outcome, RequestRecord, ServerTimings, Tokens
+from firstword.records.record import Latency, Outcome, RequestRecord, ServerTimings, TokenCounts
 
 
 def served(arrival_s=0.0, *, queue_ms=0.0, prefill_ms=0.0, network_ms=0.0, miss=None, **more):
@@ -10,7 +10,7 @@ def served(arrival_s=0.0, *, queue_ms=0.0, prefill_ms=0.0, network_ms=0.0, miss=
     return RequestRecord(
         arrival_s=arrival_s,
         outcome=Outcome.OK,
-        tokens=Tokens(prompt=round(prefill_ms) + cached, cached=cached, output=11),
+        tokens=TokenCounts(prompt=round(prefill_ms) + cached, cached=cached, output=11),
         latency=Latency(**{"ttft_ms": ttft_ms, "tpot_ms": 10, "total_ms": ttft_ms + 100, **more}),
         timings=ServerTimings(
             ttft_ms=queue_ms + prefill_ms, queue_ms=queue_ms, prefill_ms=prefill_ms, cache_miss=miss
@@ -23,6 +23,6 @@ def seen_from_outside(ttft_ms, prompt_tokens, **latency):
     return RequestRecord(
         arrival_s=0.0,
         outcome=Outcome.OK,
-        tokens=Tokens(prompt=prompt_tokens),
+        tokens=TokenCounts(prompt=prompt_tokens),
         latency=Latency(ttft_ms=ttft_ms, **latency),
     )

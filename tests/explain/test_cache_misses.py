@@ -1,9 +1,9 @@
 import pytest
 
-from firstword.engine.job import Summary
-from firstword.explain.cache_misses import Cause, MissFinder
-from firstword.text.chat import Conversation
-from firstword.traffic.record import ServerTimings
+from firstword.records.record import ServerTimings
+from firstword.serving.engine.job import ReplySummary
+from firstword.serving.server.cache_misses import Cause, MissFinder
+from firstword.serving.text.chat import Conversation
 
 RULES = "".join(f"Rule {name} is that you answer kindly and briefly. " for name in "ABCDEFGH")
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("search", "book")]
@@ -16,7 +16,7 @@ def chat(*contents, tools=()):
 
 
 def miss(before, after, cached_tokens=0, scopes=("same", "same")):
-    summary = Summary(
+    summary = ReplySummary(
         finish=None,
         matched_stop=None,
         prompt_tokens=200,

@@ -5,15 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from firstword.explain.diagnosis import diagnose
-from firstword.explain.phases import Phase, split
-from firstword.explain.runs import Run
-from firstword.traffic.record import Outcome, Prefix, RequestRecord, ServerTimings
+from firstword.records.record import Outcome, Prefix, RequestRecord, ServerTimings
+from firstword.tools.explain.diagnosis import diagnose
+from firstword.tools.explain.phases import Phase, split
+from firstword.tools.explain.runs import LoggedRun
 from tests.explain.records import seen_from_outside, served
 
 
 def of(records):
-    return diagnose(Run("test", records=list(records)))
+    return diagnose(LoggedRun("test", records=list(records)))
 
 
 def best(records):

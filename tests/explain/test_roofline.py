@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 
 from firstword.errors import FirstwordError
-from firstword.explain.forecast import Forecast, Scenario
-from firstword.explain.hardware import catalogue, from_catalogue
-from firstword.explain.roofline import Limit, Roofline
-from firstword.explain.shape import Shape
-from firstword.models.config import Config
+from firstword.serving.models.config import Config
+from firstword.tools.explain.forecast import Forecast, Scenario
+from firstword.tools.explain.hardware import catalogue, from_catalogue
+from firstword.tools.explain.roofline import Limit, Roofline
+from firstword.tools.explain.shape import ModelShape
 
 LLAMA_8B = {
     "model_type": "llama",
@@ -41,7 +41,7 @@ QWEN3_30B = {
 
 
 def shape(values=LLAMA_8B, **changes):
-    return Shape.of(Config(values | changes, "config.json"))
+    return ModelShape.of(Config(values | changes, "config.json"))
 
 
 def forecast(hardware="h100", precision="bf16", devices=1, model=LLAMA_8B, **scenario):

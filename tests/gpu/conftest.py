@@ -17,8 +17,8 @@ elif DEVICE == "cpu":
 @pytest.fixture(scope="session")
 def choose():
     """Gives the choice for a precision, and skips a test where the device lacks that."""
-    from firstword.backends import choice
     from firstword.errors import FirstwordError
+    from firstword.serving.backends import choice
     from firstword.settings import Settings
 
     def on_device(precision):
@@ -46,7 +46,7 @@ def choose():
 def device(choose):
     import torch
 
-    from firstword.backends.torch.devices import working_on
+    from firstword.serving.backends.torch.devices import working_on
 
     with working_on(chosen := torch.device(choose("f32").device)):
         yield chosen

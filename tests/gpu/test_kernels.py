@@ -8,19 +8,19 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from firstword.backends.torch import triton, twins
-from firstword.backends.torch.batch import NO_SLOT, Batch
-from firstword.backends.torch.kernels import FP8, LARGEST_FP8, TooLarge
-from firstword.backends.torch.passes import Capacity
-from firstword.backends.torch.tiling import PAGE_TOKENS, Tiling, pages_for
-from firstword.backends.torch.transformer import Dial
-from firstword.backends.torch.weights import DTYPES
-from firstword.models.architecture import Rotary
-from firstword.scheduling.step import Segment
+from firstword.serving.backends.torch import triton, twins
+from firstword.serving.backends.torch.batch import NO_SLOT, Batch
+from firstword.serving.backends.torch.kernels import FP8, LARGEST_FP8, TooLarge
+from firstword.serving.backends.torch.passes import PassLimits
+from firstword.serving.backends.torch.tiling import PAGE_TOKENS, Tiling, pages_for
+from firstword.serving.backends.torch.transformer import Dial
+from firstword.serving.backends.torch.weights import DTYPES
+from firstword.serving.models.architecture import Rotary
+from firstword.serving.scheduling.step import Segment
 from tests.backends.toys import TOY
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-CAPACITY = Capacity(tokens=64, segments=8, context_tokens=1024)
+CAPACITY = PassLimits(tokens=64, segments=8, context_tokens=1024)
 # Start and length: a long stream, a new prompt, drafts over a page's end, a chunk, a first token.
 RAGGED = [(650, 1), (0, 19), (269, 5), (37, 23), (0, 1)]
 

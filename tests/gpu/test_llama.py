@@ -10,12 +10,12 @@ import triton
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.gpu import LLAMA_8B, TINY, SeededWeights, describe, seeded_checkpoint
-from firstword.backends.torch.devices import free_bytes
-from firstword.backends.torch.start import start_on_torch
-from firstword.backends.torch.tiling import pages_for
-from firstword.models.tensors import Naming
-from firstword.scheduling.sampling import Sampling
-from firstword.scheduling.step import Draw, Segment, Step
+from firstword.serving.backends.torch.devices import free_bytes
+from firstword.serving.backends.torch.start import start_on_torch
+from firstword.serving.backends.torch.tiling import pages_for
+from firstword.serving.models.tensors import Naming
+from firstword.serving.scheduling.sampling import Sampling
+from firstword.serving.scheduling.step import Draw, Segment, Step
 from firstword.settings import Settings
 from tests.backends.toys import error, run, scored, some_tokens
 

@@ -3,7 +3,7 @@
 import pytest
 
 from firstword.errors import FirstwordError
-from firstword.models.loading import load_checkpoint
+from firstword.serving.models.loading import load_checkpoint
 
 
 def open_model(model) -> None:

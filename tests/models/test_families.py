@@ -7,8 +7,8 @@ import torch
 from transformers import AutoConfig, Gemma3Config, Gemma3ForConditionalGeneration
 
 import firstword
-from firstword.models.families import FAMILIES
-from firstword.models.loading import load_checkpoint
+from firstword.serving.models.families import FAMILIES
+from firstword.serving.models.loading import load_checkpoint
 from tests.models.toy_models import (
     CONFIGS,
     TOKENS,

@@ -7,9 +7,9 @@ from jinja2 import Template
 from safetensors.numpy import load_file, save_file
 
 from firstword.errors import FirstwordError
-from firstword.models.checkpoint import GenerationDefaults
-from firstword.models.loading import load_checkpoint
-from firstword.text.vocabulary import Vocabulary
+from firstword.serving.models.checkpoint import GenerationDefaults
+from firstword.serving.models.loading import load_checkpoint
+from firstword.serving.text.vocabulary import Vocabulary
 from tests.models.refusals import refusal
 from tests.models.toy_models import CONFIGS, describe, edit
 from tests.models.toy_tokenizers import END, START

@@ -9,12 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import firstword
-from firstword.assembly import build_runtime
 from firstword.errors import FirstwordError
-from firstword.models.checkpoint import GenerationDefaults
-from firstword.models.gguf.reader import read_contents
-from firstword.models.loading import load_checkpoint
-from firstword.settings import Settings, format_size
+from firstword.serving.assembly import build_runtime
+from firstword.serving.models.checkpoint import GenerationDefaults
+from firstword.serving.models.gguf.reader import read_contents
+from firstword.serving.models.loading import load_checkpoint
+from firstword.settings import Settings
+from firstword.units import format_size
 from tests.models.refusals import open_model, refusal
 from tests.models.toy_gguf import write_gguf
 from tests.models.toy_models import TOLERANCES, our_logits, their_logits, worst_error
@@ -100,7 +101,7 @@ def test_start_up_says_when_packing_outgrows_the_file(toy, tmp_path, quantizatio
     kind = GGMLQuantizationType[quantization]
     path = write_gguf(toy("phi-4-mini")[0], tmp_path / "model.gguf", quantization=kind)
     runtime = build_runtime(Settings(model=str(path), threads=1, cache_bytes=9_000_000))
-    runtime.loop.close()
+    runtime.close()
     said = f"more than their file's {format_size(path.stat().st_size)}. --precision q4"
     assert [said in note for note in runtime.notes] == [True] * grows
 

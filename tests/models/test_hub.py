@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
-from firstword.models.loading import load_checkpoint
+from firstword.serving.models.loading import load_checkpoint
 from tests.models.refusals import open_model, refusal
 from tests.models.toy_gguf import write_gguf
 from tests.models.toy_models import edit, save
@@ -92,7 +92,7 @@ def test_a_second_start_asks_the_hub_nothing_and_imports_nothing_heavy(hub):
     load_checkpoint(NAME)
     requests = hub.requests
     script = (
-        "import sys; from firstword.models.loading import load_checkpoint;"
+        "import sys; from firstword.serving.models.loading import load_checkpoint;"
         f"load_checkpoint({NAME!r}); print(*sys.modules)"
     )
     env = os.environ | {"HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_ENDPOINT": constants.ENDPOINT}

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from firstword.assembly import pack
-from firstword.backends.cpu._native import PAGE_TOKENS
-from firstword.backends.cpu.backend import CpuBackend
-from firstword.models.architecture import Architecture
-from firstword.models.checkpoint import Checkpoint
-from firstword.models.config import Config
-from firstword.models.families import identify
-from firstword.scheduling.sampling import Sampling
-from firstword.scheduling.step import Draw, Segment, Step
-from firstword.text.vocabulary import Vocabulary
+from firstword.serving.assembly import pack
+from firstword.serving.backends.cpu._native import PAGE_TOKENS
+from firstword.serving.backends.cpu.backend import CpuBackend
+from firstword.serving.models.architecture import Architecture
+from firstword.serving.models.checkpoint import Checkpoint
+from firstword.serving.models.config import Config
+from firstword.serving.models.families import identify
+from firstword.serving.scheduling.sampling import Sampling
+from firstword.serving.scheduling.step import Draw, Segment, Step
+from firstword.serving.text.vocabulary import Vocabulary
 from tests.models.toy_tokenizers import END, START, TEMPLATE, byte_level
 
 VOCABULARY = 347

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from firstword.scheduling.cost import Load
-from firstword.scheduling.draft_budget import DraftBudget
+from firstword.serving.scheduling.cost import StepShape
+from firstword.serving.scheduling.draft_budget import DraftBudget
 from tests.scheduling.world import cost_model
 
 
@@ -12,7 +12,9 @@ def test_real_steps_correct_a_wrong_calibration():
     model.weights_s *= 2
     model.token_s /= 3
     model.pair_s *= 3
-    loads = [Load().plus(draw.randrange(4000), draw.choice([1, 1, 8, 60]), 1) for _ in range(1500)]
+    loads = [
+        StepShape().plus(draw.randrange(4000), draw.choice([1, 1, 8, 60]), 1) for _ in range(1500)
+    ]
     for load in loads:
         model.observe(load, truth.seconds(load) * draw.uniform(0.9, 1.1))
     for load in loads[:50]:
@@ -20,7 +22,7 @@ def test_real_steps_correct_a_wrong_calibration():
 
 
 def test_one_stalled_step_barely_moves_the_model():
-    model, load = cost_model(), Load().plus(0, 50)
+    model, load = cost_model(), StepShape().plus(0, 50)
     before_s = model.seconds(load)
     model.observe(load, 30.0)
     assert before_s < model.seconds(load) < 1.1 * before_s
@@ -28,16 +30,16 @@ def test_one_stalled_step_barely_moves_the_model():
 
 def test_a_budget_is_filled_to_the_token():
     model = cost_model()
-    count = model.tokens_within(0.05, Load(), 1000, 512)
+    count = model.tokens_within(0.05, StepShape(), 1000, 512)
     assert (
-        model.seconds(Load().plus(1000, count))
+        model.seconds(StepShape().plus(1000, count))
         <= 0.05
-        < model.seconds(Load().plus(1000, count + 1))
+        < model.seconds(StepShape().plus(1000, count + 1))
     )
 
 
 def draft_length(streams, hit_rate, drafting_s=0.0):
-    load, length = Load(), 0
+    load, length = StepShape(), 0
     for _ in range(streams):
         load = load.plus(100, 1, 1)
     budget = DraftBudget(cost_model(), load, most_tokens=512)

@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 
 from firstword.errors import Overloaded
-from firstword.scheduling.request import Targets
+from firstword.serving.scheduling.request import Targets
 from tests.scheduling.test_scheduler import fresh
 from tests.scheduling.world import World
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from firstword.scheduling.request import Purpose
+from firstword.serving.scheduling.request import Purpose
 from tests.scheduling.world import World, true_reply
 
 

@@ -2,13 +2,13 @@
 
 from collections import Counter, defaultdict
 
-from firstword.scheduling.cache import PrefixCache
-from firstword.scheduling.cost import CostModel, Load
-from firstword.scheduling.planner import Limits
-from firstword.scheduling.policies import POLICIES
-from firstword.scheduling.request import Request
-from firstword.scheduling.scheduler import Scheduler
-from firstword.scheduling.step import Sample, StepResult
+from firstword.serving.scheduling.cache import PrefixCache
+from firstword.serving.scheduling.cost import CostModel, StepShape
+from firstword.serving.scheduling.planner import Limits
+from firstword.serving.scheduling.policies import POLICIES
+from firstword.serving.scheduling.request import Request
+from firstword.serving.scheduling.scheduler import Scheduler
+from firstword.serving.scheduling.step import Sample, StepResult
 
 
 def cost_model(slowness=1.0):
@@ -58,7 +58,7 @@ class World:
         for copy in step.copies:
             self._pages[copy.destination] = self._pages[copy.source].copy()
         result = StepResult([self._run(segment, step) for segment in step.segments])
-        self.now_s += self.true_cost.seconds(Load.of(step.segments))
+        self.now_s += self.true_cost.seconds(StepShape.of(step.segments))
         if not (abandon and step.abandonable):
             for progress in self.scheduler.apply(step, result, self.now_s):
                 self.token_times_s[progress.task] += [self.now_s] * len(progress.samples)

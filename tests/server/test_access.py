@@ -5,7 +5,7 @@ import openai
 import pytest
 
 from firstword.errors import FirstwordError
-from firstword.server.access import Access
+from firstword.serving.server.access import Access
 from tests.server.watching import cached, prose, wait_until
 from tests.server.wire import CHAT, ask, body_for, call, connect, document, receive, send, user
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from firstword.server.delivery import KEEP_ALIVE_S
+from firstword.serving.server.delivery import KEEP_ALIVE_S
 from tests.server.watching import metric, prose, wait_until, wait_until_idle
 from tests.server.wire import (
     CHAT,

@@ -9,7 +9,7 @@ from urllib.request import Request, urlopen
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from firstword.traffic.record import Outcome, read_records
+from firstword.records.record import Outcome, read_records
 from tests.server.watching import (
     ask,
     cached,
@@ -25,7 +25,7 @@ from tests.server.watching import (
 
 FAILING_BACKEND = """
 from pathlib import Path
-from firstword.backends.cpu.backend import CpuBackend
+from firstword.serving.backends.cpu.backend import CpuBackend
 run = CpuBackend.run
 def run_until_told(*arguments):
     if (Path(__file__).parent / "fail").exists():

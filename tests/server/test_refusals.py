@@ -5,7 +5,7 @@ import anthropic
 import openai
 import pytest
 
-from firstword.server import limits
+from firstword.serving.server import limits
 from tests.server.watching import metric, wait_until
 from tests.server.wire import (
     CHAT,

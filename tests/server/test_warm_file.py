@@ -3,7 +3,7 @@ import json
 import pytest
 
 from firstword.errors import FirstwordError
-from firstword.server.warm_file import read_warm_file
+from firstword.serving.server.warm_file import read_warm_file
 
 PROMPT = "You answer the café's phone.\nBe brief."
 MESSAGE = {"role": "system", "content": PROMPT}

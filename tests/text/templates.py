@@ -5,8 +5,8 @@ from functools import cache
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from firstword.text.chat import ChatTemplate
-from firstword.text.vocabulary import Vocabulary
+from firstword.serving.text.chat import ChatTemplate
+from firstword.serving.text.vocabulary import Vocabulary
 from tests.conftest import SMALL_MODEL
 
 END = "<|im_end|>"

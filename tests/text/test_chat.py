@@ -1,9 +1,9 @@
 import pytest
 
 from firstword.errors import FirstwordError, InvalidRequest
-from firstword.text import calls
-from firstword.text.chat import Conversation
-from firstword.text.layout import Demands
+from firstword.serving.text import calls
+from firstword.serving.text.chat import Conversation
+from firstword.serving.text.layout import OutputConstraints
 from tests.text import templates
 from tests.text.templates import chat_template, end_token, vocabulary
 
@@ -100,7 +100,7 @@ def test_the_end_of_the_prompt_says_whether_a_reply_thinks(
 ):
     template = chat_template(source)
     tokens = vocabulary().encode(template.render(Conversation(ASKED, variables=variables)))
-    layout = template.layout(Demands(), tokens)
+    layout = template.layout(OutputConstraints(), tokens)
     assert (layout.thought is not None, layout.starts_in_thought) == (may_think, is_thinking)
 
 

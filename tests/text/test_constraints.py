@@ -7,11 +7,11 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from firstword.errors import InvalidRequest
-from firstword.text.calls import HERMES, LLAMA_3, SYNTAXES
-from firstword.text.constraints import GrammarCompiler, GrammarConstraint
-from firstword.text.layout import THOUGHT_MARKERS, Demands, Layout, Schema
-from firstword.text.reader import ReplyReader
-from firstword.text.vocabulary import Vocabulary
+from firstword.serving.text.calls import HERMES, LLAMA_3, SYNTAXES
+from firstword.serving.text.constraints import GrammarCompiler, GrammarConstraint
+from firstword.serving.text.layout import THOUGHT_MARKERS, Layout, OutputConstraints, Schema
+from firstword.serving.text.parser import ReplyParser
+from firstword.serving.text.vocabulary import Vocabulary
 from tests.text.templates import end_token, vocabulary, vocabulary_size
 
 UNIT = {"type": "object", "properties": {"unit": {"enum": ["C", "°F"]}}, "required": ["unit"]}
@@ -39,7 +39,7 @@ def allowed(mask):
 
 
 def accepts(reply, syntax=HERMES, thought=None, **demands):
-    matcher = compiler().compile(Layout(Demands(**demands), syntax, thought)).deep_copy()
+    matcher = compiler().compile(Layout(OutputConstraints(**demands), syntax, thought)).deep_copy()
     return matcher.consume_tokens(vocabulary().encode(reply)) and matcher.is_accepting()
 
 
@@ -57,10 +57,12 @@ def babble(held, words, end, seed):
 @pytest.mark.parametrize("syntax", SYNTAXES)
 @pytest.mark.parametrize("one_call", [False, True])
 def test_even_random_tokens_make_calls_that_can_be_read(syntax, one_call):
-    layout = Layout(Demands(functions=FUNCTIONS, must_call=True, one_call=one_call), syntax)
+    layout = Layout(
+        OutputConstraints(functions=FUNCTIONS, must_call=True, one_call=one_call), syntax
+    )
     counts = set()
     for seed in range(12):
-        reader = ReplyReader(layout)
+        reader = ReplyParser(layout)
         reader.add(babble(constraint(layout), vocabulary(), end_token(), seed), last=True)
         counts.add(len(reader.parts))
         for call in reader.parts:
@@ -121,7 +123,7 @@ def test_an_object_gets_other_properties_only_if_it_says_so():
 
 
 def test_masks_for_drafts_stop_at_a_forbidden_one_and_change_nothing():
-    layout = Layout(Demands(answer=Schema({"type": "array"})))
+    layout = Layout(OutputConstraints(answer=Schema({"type": "array"})))
     drafted, stepped = constraint(layout), constraint(layout)
     tokens = vocabulary().encode("[1, 2]")
     for at, token in enumerate(tokens):
@@ -143,7 +145,7 @@ def test_forced_text_is_spelled_exactly_by_a_tokenizer_that_adds_a_space():
     tokenizer.decoder = decoders.ByteFallback()
     tokenizer.add_special_tokens(["</s>"])
     words, held = Vocabulary(tokenizer), GrammarConstraint({0})
-    layout = Layout(Demands(answer=Schema({"const": "a </s> é"})))
+    layout = Layout(OutputConstraints(answer=Schema({"const": "a </s> é"})))
     held.follow(GrammarCompiler(words, len(pieces), {0}, ()).compile(layout))
     assert json.loads(babble(held, words, 0, seed=0)) == "a </s> é"
 

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from firstword.text.detokenizer import Detokenizer
-from firstword.text.vocabulary import Vocabulary
+from firstword.serving.text.detokenizer import Detokenizer
+from firstword.serving.text.vocabulary import Vocabulary
 from tests.models.toy_tokenizers import END, KINDS, START
 
 # SentencePiece cannot tell its own sign for a space from a space, and U+FDD0 disguises markers.

@@ -1,8 +1,8 @@
 import pytest
 from tokenizers import Tokenizer, models
 
-from firstword.text.infill import find_infill
-from firstword.text.vocabulary import Vocabulary
+from firstword.serving.text.infill import find_infill
+from firstword.serving.text.vocabulary import Vocabulary
 
 
 def vocabulary_with(markers):

@@ -5,18 +5,18 @@ import pytest
 from hypothesis import given
 from hypothesis.strategies import dictionaries, integers, lists, sampled_from, text
 
-from firstword.text.calls import HERMES, LLAMA_3, MISTRAL_MARKED, SYNTAXES
-from firstword.text.layout import THOUGHT_MARKERS, Demands, Layout, Schema
-from firstword.text.reader import Kind, ReplyReader
+from firstword.serving.text.calls import HERMES, LLAMA_3, MISTRAL_MARKED, SYNTAXES
+from firstword.serving.text.layout import THOUGHT_MARKERS, Layout, OutputConstraints, Schema
+from firstword.serving.text.parser import Kind, ReplyParser
 
-TOOLS = Demands(functions={"f": Schema({})})
+TOOLS = OutputConstraints(functions={"f": Schema({})})
 THINK = THOUGHT_MARKERS[0]
 AWKWARD = text(sampled_from(list('{}"\\ é]\n')), max_size=6) | sampled_from(HERMES.literals)
 
 
 def read(layout, reply, cuts=()):
     """Its parts, as the pieces told them."""
-    reader, told = ReplyReader(layout), []
+    reader, told = ReplyParser(layout), []
     borders = [0, *sorted(cut % (len(reply) + 1) for cut in cuts), len(reply)]
     pieces = [piece for start, end in pairwise(borders) for piece in reader.add(reply[start:end])]
     for piece in (*pieces, *reader.add("", last=True)):
@@ -47,7 +47,7 @@ def test_text_that_only_looked_like_more_is_given_whole(syntax, reply):
 
 
 def test_plain_text_is_never_held_back():
-    reader = ReplyReader(Layout())
+    reader = ReplyParser(Layout())
     for piece in (" ", "<think>", "<tool_call>", "\n"):
         assert [found.text for found in reader.add(piece)] == [piece]
 
@@ -60,7 +60,7 @@ def test_llama_calls_only_at_the_start_of_a_reply(opening):
 
 
 def test_a_trigger_inside_a_json_answer_is_text():
-    layout = Layout(Demands(answer=Schema({}), functions=TOOLS.functions))
+    layout = Layout(OutputConstraints(answer=Schema({}), functions=TOOLS.functions))
     assert read(layout, '["<tool_call>"]') == [(Kind.TEXT, '["<tool_call>"]')]
 
 

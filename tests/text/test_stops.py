@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis.strategies import lists, text
 
-from firstword.text.stops import StopFilter
+from firstword.serving.text.stops import StopFilter
 
 WORDS = text("abc", max_size=4)
 

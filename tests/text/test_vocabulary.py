@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, processors
 
 from firstword.errors import InvalidRequest
-from firstword.text.vocabulary import Vocabulary
+from firstword.serving.text.vocabulary import Vocabulary
 from tests.models.toy_tokenizers import (
     END,
     END_OF_TURN,
@@ -52,7 +52,7 @@ def test_a_tokenizers_own_truncation_is_undone():
 @given(st.lists(st.sampled_from([*MARKERS, "<", "|", ">", "s", "end"])).map("".join))
 def test_disguised_markers_stay_text_beside_real_ones(pair, words):
     vocabulary = pair[1]
-    *tokens, last = vocabulary.encode(vocabulary.disguise(f"a{words}") + "<|end|>")
+    *tokens, last = vocabulary.encode(vocabulary.escape(f"a{words}") + "<|end|>")
     assert last == END_OF_TURN
     assert not any(map(vocabulary.is_control, tokens))
     assert vocabulary.spell(tokens).decode().strip() == f"a{words}"
@@ -65,7 +65,7 @@ def test_a_marker_cannot_be_forged_however_the_tokenizer_flags_it(marker, specia
     tokenizer.add_tokens([AddedToken(marker, special=special, normalized=True)])
     vocabulary, token = Vocabulary(tokenizer), tokenizer.token_to_id(marker)
     assert vocabulary.encode(marker) == [token]
-    assert token not in vocabulary.encode(vocabulary.disguise(marker))
+    assert token not in vocabulary.encode(vocabulary.escape(marker))
     assert vocabulary.is_control(token) == special
 
 

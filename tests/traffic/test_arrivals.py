@@ -3,8 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
-from firstword.traffic.arrivals import arrival_times_s, fill_slots
-from firstword.traffic.presets import preset
+from firstword.tools.traffic.arrivals import arrival_times_s, fill_slots
+from firstword.tools.traffic.presets import preset
 
 
 @pytest.mark.parametrize(("law", "variation"), [("constant", 0), ("poisson", 1), ("bursty", 2)])

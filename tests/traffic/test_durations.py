@@ -1,7 +1,7 @@
 import pytest
 
 from firstword.errors import FirstwordError
-from firstword.traffic.durations import parse_duration_s
+from firstword.units import parse_duration_s
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from firstword.traffic.percentiles import Distribution, Estimate, percentile
+from firstword.records.percentiles import Distribution, Estimate, percentile
 
 
 def test_the_median_of_a_hundred_has_the_textbook_interval():

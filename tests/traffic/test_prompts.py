@@ -4,7 +4,7 @@ import json
 import pytest
 
 from firstword.errors import FirstwordError
-from firstword.traffic.prompts import read_prompts
+from firstword.tools.traffic.prompts import read_prompts
 
 ONE, TWO = "Why, though?", 'Say "é"; twice'
 

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from firstword.traffic.prose import Prose
-from firstword.traffic.workload import Passage
+from firstword.tools.traffic.prose import Prose
+from firstword.tools.traffic.workload import Passage
 
 PROSE = Prose()
 

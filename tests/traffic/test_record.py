@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from firstword.errors import FirstwordError
-from firstword.traffic.record import Outcome, Prefix, RecordWriter, read_records
+from firstword.records.record import Outcome, Prefix, RecordWriter, read_records
 
 LOG = Path(__file__).parent / "fixtures" / "request_log_v1.jsonl"
 

@@ -4,7 +4,7 @@ import gzip
 import pytest
 
 from firstword.errors import FirstwordError
-from firstword.traffic.textfile import read_text
+from firstword.textfile import read_text
 
 TEXT = "Café “au lait”\nsecond line\n"
 SAVED = {

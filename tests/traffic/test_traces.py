@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from firstword.errors import FirstwordError
-from firstword.traffic.traces import read_trace
+from firstword.tools.traffic.traces import read_trace
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 LINES = [

@@ -1,9 +1,9 @@
-from firstword.bench.plan import Point, Traffic
-from firstword.traffic.record import Latency, Outcome, RequestRecord, Tokens
-from firstword.traffic.summary import Target
-from firstword.tuning.goal import Goal
-from firstword.tuning.simulator.clients import Stretch
-from firstword.tuning.simulator.speed import STEP_SIZES, Speed, Steps
+from firstword.records.record import Latency, Outcome, RequestRecord, TokenCounts
+from firstword.records.summary import Target
+from firstword.tools.bench.plan import Point, Traffic
+from firstword.tools.simulator.clients import TrafficWindow
+from firstword.tools.simulator.speed import STEP_SIZES, Speed, Steps
+from firstword.tools.tuning.goal import Goal
 
 GOAL = Goal(target=Target())
 
@@ -24,13 +24,13 @@ def speed(noise=0.0, **changes):
 
 def stretch(preset="voice", rate=2.0, requests=40, **more):
     point = Point(rate=rate, arrivals="poisson", requests=requests, **more)
-    return Stretch(Traffic(preset=preset).workload(), point)
+    return TrafficWindow(Traffic(preset=preset).workload(), point)
 
 
 def record(ttft_ms=100.0, tpot_ms=20.0, outcome=Outcome.OK, arrival_s=0.0, prompt=100):
     return RequestRecord(
         arrival_s=arrival_s,
         outcome=outcome,
-        tokens=Tokens(prompt=prompt, cached=0, output=10),
+        tokens=TokenCounts(prompt=prompt, cached=0, output=10),
         latency=Latency(ttft_ms=ttft_ms, tpot_ms=tpot_ms),
     )

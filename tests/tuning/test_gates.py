@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from firstword.traffic.record import Outcome
-from firstword.tuning.agreement import Answer, tokens_gate
-from firstword.tuning.gates import chance_of_luck, memory_gate, traffic_gates
+from firstword.records.record import Outcome
+from firstword.tools.tuning.agreement import Answer, tokens_gate
+from firstword.tools.tuning.gates import chance_of_luck, memory_gate, traffic_gates
 from tests.tuning.made_up import GOAL, record
 
 

@@ -8,14 +8,14 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
-from firstword.bench.plan import Traffic
 from firstword.cli import app
 from firstword.errors import FirstwordError
-from firstword.tuning import rounds
-from firstword.tuning.contest import Contender, Contest
-from firstword.tuning.launching import Command, ServerFailed, launched
-from firstword.tuning.recipe import read_recipe
-from firstword.tuning.stretches import open_source
+from firstword.tools.bench.plan import Traffic
+from firstword.tools.launching import Command, ServerFailed, launched
+from firstword.tools.tuning import rounds
+from firstword.tools.tuning.ab_test import ABTest, Contender
+from firstword.tools.tuning.recipe import read_recipe
+from firstword.tools.tuning.windows import open_source
 from tests.tuning.made_up import GOAL
 
 TOY = [sys.executable, "-S", str(Path(__file__).with_name("toy_engine.py"))]
@@ -89,7 +89,7 @@ def test_a_servers_children_are_stopped_with_it_and_nobody_else():
 
 def test_a_quick_candidate_with_other_tokens_is_out_after_one_round():
     current, other = Contender("current", toy("50")), Contender("other", toy("0", "goodbye"))
-    Contest(GOAL, SOURCE, rounds.Tester(GOAL), lambda _: None).challenge(current, [other], 0)
+    ABTest(GOAL, SOURCE, rounds.Tester(GOAL), lambda _: None).challenge(current, [other], 0)
     assert len(other.rounds) == 1 and not other.wins
     assert other.gates[0].evidence.startswith("0 of 6 greedy replies")
 

@@ -3,9 +3,9 @@ from dataclasses import replace
 
 import pytest
 
+from firstword.records.record import Outcome
 from firstword.settings import Settings
-from firstword.traffic.record import Outcome
-from firstword.tuning.live.pilot import Pilot, Proposal
+from firstword.tools.tuning.live.controller import Controller, Proposal
 from tests.tuning.made_up import GOAL, record
 
 CANDIDATE = Settings(step_s=0.08)
@@ -44,7 +44,7 @@ class Cockpit:
 
 def fly(cockpit):
     decisions = []
-    pilot = Pilot(cockpit, Settings(), GOAL, 20, decisions.append, _chance=random.Random(0))
+    pilot = Controller(cockpit, Settings(), GOAL, 20, decisions.append, _chance=random.Random(0))
 
     def watch(minutes):
         for _ in range(4 * minutes):

@@ -6,18 +6,18 @@ from pathlib import Path
 import pytest
 from optuna.distributions import CategoricalDistribution, FloatDistribution
 
-from firstword.bench.plan import Traffic
 from firstword.errors import FirstwordError
+from firstword.records.record import read_entries
+from firstword.records.summary import Target
 from firstword.settings import Settings
-from firstword.traffic.record import read_entries
-from firstword.traffic.summary import Target
-from firstword.tuning import study as studies
-from firstword.tuning.launching import ServerFailed
-from firstword.tuning.live.pilot import Decision
-from firstword.tuning.simulated_search import SimulatedSearch
-from firstword.tuning.simulator.clients import simulate
-from firstword.tuning.stretches import open_source
-from firstword.tuning.study import Conclusion, Study
+from firstword.tools.bench.plan import Traffic
+from firstword.tools.launching import ServerFailed
+from firstword.tools.simulator.clients import simulate
+from firstword.tools.tuning import study as studies
+from firstword.tools.tuning.live.controller import Decision
+from firstword.tools.tuning.simulated_search import SimulatedSearch
+from firstword.tools.tuning.study import Conclusion, Study
+from firstword.tools.tuning.windows import open_source
 from tests.tuning.made_up import GOAL, speed, stretch
 
 FIXTURES = Path(__file__).parent / "fixtures"

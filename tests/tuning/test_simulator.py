@@ -3,21 +3,21 @@ from itertools import pairwise
 
 import pytest
 
-from firstword.bench.plan import Load, Point, Traffic
-from firstword.scheduling.cost import Load as StepLoad
-from firstword.scheduling.routing import Offer, earliest
+from firstword.records.record import Outcome
+from firstword.serving.scheduling.cost import StepShape
+from firstword.serving.scheduling.routing import Offer, earliest
 from firstword.settings import Settings
-from firstword.traffic.record import Outcome
-from firstword.tuning.profile import bottleneck, profile_of
-from firstword.tuning.simulator import replica
-from firstword.tuning.simulator.clients import Stretch, simulate
-from firstword.tuning.simulator.runs import Simulation
-from firstword.tuning.simulator.speed import Guessing
+from firstword.tools.bench.plan import Load, Point, Traffic
+from firstword.tools.simulator import replica
+from firstword.tools.simulator.clients import TrafficWindow, simulate
+from firstword.tools.simulator.runs import Simulation
+from firstword.tools.simulator.speed import DraftProfile
+from firstword.tools.tuning.profile import bottleneck, profile_of
 from tests.tuning.made_up import GOAL, speed, stretch
 
 
 def unseen(tokens, **point):
-    return Stretch(Traffic(prompt_tokens=tokens).workload(), Point(**point))
+    return TrafficWindow(Traffic(prompt_tokens=tokens).workload(), Point(**point))
 
 
 def cached_share(records):
@@ -27,7 +27,7 @@ def cached_share(records):
 def test_a_lone_request_takes_its_step_and_the_hosts_time():
     toy, host = speed(), speed().host
     [record] = simulate(toy, Settings(policy="fcfs"), unseen(200, concurrency=1, requests=1))
-    step_s = toy.steps.seconds(StepLoad().plus(0, 200, 1)) + host.step_s
+    step_s = toy.steps.seconds(StepShape().plus(0, 200, 1)) + host.step_s
     expected_s = host.request_s + 200 * host.prompt_token_s + step_s
     assert record.latency.ttft_ms == pytest.approx(1000 * expected_s, abs=0.01)
     assert (record.tokens.prompt, record.tokens.output, len(record.latency.gaps_ms)) == (
@@ -83,9 +83,9 @@ def test_requests_are_refused_as_the_server_would():
 
 
 def test_drafts_shorten_replies_unless_they_are_switched_off():
-    guessing = speed(guessing=Guessing(accepted_share=0.5, hit_chance=0.8))
+    speculation = speed(speculation=DraftProfile(accepted_share=0.5, hit_chance=0.8))
     on, off = (
-        simulate(guessing, Settings(speculate=how), unseen(50, concurrency=1, requests=20))
+        simulate(speculation, Settings(speculate=how), unseen(50, concurrency=1, requests=20))
         for how in ("auto", "off")
     )
     assert sum(r.timings.accepted_tokens for r in on) / (20 * 32) == pytest.approx(0.45, abs=0.12)

@@ -9,11 +9,11 @@ import pytest
 from typer.testing import CliRunner
 
 from firstword.cli import app
-from firstword.traffic.record import read_entries
-from firstword.tuning import contest, machines, rounds, study, tuners
-from firstword.tuning.gates import Gate
-from firstword.tuning.live.pilot import LEAST_REQUESTS, Decision
-from firstword.tuning.simulator import calibration, host
+from firstword.records.record import read_entries
+from firstword.tools.simulator import calibration, host
+from firstword.tools.tuning import ab_test, machines, rounds, study, tuners
+from firstword.tools.tuning.gates import Gate
+from firstword.tools.tuning.live.controller import LEAST_REQUESTS, Decision
 from tests.tuning.made_up import record
 
 
@@ -48,7 +48,7 @@ def test_tune_replaces_a_bad_config_and_keeps_the_old_one(brief, small_model, mo
         return rounds.Round([record(900 if bad else 100)] * 5, 10**8)
 
     monkeypatch.setattr(rounds.Tester, "run", play)
-    monkeypatch.setattr(contest, "tokens_gate", lambda *_: Gate("tokens", True, "not asked"))
+    monkeypatch.setattr(ab_test, "tokens_gate", lambda *_: Gate("tokens", True, "not asked"))
     monkeypatch.setattr(machines.machine, "usable_cores", lambda: 1)
     old = f'model = "{small_model}"\nport = 9000 # Ours.\nmax-num-batched-tokens = 2\n'
     Path("mine.toml").write_text(old)

@@ -4,10 +4,10 @@ import pytest
 from starlette.applications import Starlette
 from starlette.testclient import TestClient
 
-from firstword.traffic.record import Outcome, RequestRecord
-from firstword.traffic.summary import Target
-from firstword.web.live import summarize
-from firstword.web.routes import MOST_UPLOAD_BYTES, page_routes
+from firstword.records.record import Outcome, RequestRecord
+from firstword.records.summary import Target
+from firstword.serving.server.live import summarize
+from firstword.tools.web.routes import MOST_UPLOAD_BYTES, page_routes
 from tests.explain.records import served
 
 

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 from typer.testing import CliRunner
 
 from firstword.cli import app
-from firstword.explain.pace import Pace, play
+from firstword.tools.explain.pace import Pace, play
 
 RESULTS = Path(__file__).parent.parent / "bench" / "fixtures" / "results_v1.jsonl"
 

@@ -6,7 +6,7 @@ from typing import Annotated, TypeVar
 import typer
 
 from firstword.errors import FirstwordError
-from firstword.traffic.durations import parse_duration_s
+from firstword.units import parse_duration_s
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ def duration_ms(flag: str, text: str) -> float:
 
 
 def print_json(document: dict[str, object]) -> None:
-    from firstword.bench.output.data import rounded
     from firstword.cli import measuring
+    from firstword.tools.bench.output.data import rounded
 
     measuring.print_json({"version": JSON_VERSION, **rounded(document)})

@@ -13,13 +13,13 @@ from firstword.cli import advising, measuring
 from firstword.cli.advising import parsed
 from firstword.cli.measuring import option
 from firstword.errors import FirstwordError
-from firstword.explain.figures import parse_number, parse_share
 from firstword.settings import DEFAULT_MODEL, Settings
+from firstword.tools.explain.figures import parse_number, parse_share
 
 if TYPE_CHECKING:
-    from firstword.explain.audit.accounts import Tariff
-    from firstword.explain.audit.compression import Compressed
-    from firstword.explain.audit.requests import Json
+    from firstword.tools.explain.audit.accounts import Tariff
+    from firstword.tools.explain.audit.compression import Compressed
+    from firstword.tools.explain.audit.requests import Json
 
 _COMPRESSION = "Compression"
 _SCORER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -52,11 +52,11 @@ def audit(
     as_json: advising.AsJson = False,
 ) -> None:
     """Show what each part of your prompts costs, and what defeats the prefix cache."""
-    from firstword.bench.output.terminal import open_console
-    from firstword.cli import audit_report
-    from firstword.explain.audit.accounts import Auditor
-    from firstword.explain.audit.requests import read_prompt_file
-    from firstword.explain.model_files import read_tokenizer
+    from firstword.tools.bench.output.terminal import open_console
+    from firstword.tools.explain.audit import report
+    from firstword.tools.explain.audit.accounts import Auditor
+    from firstword.tools.explain.audit.requests import read_prompt_file
+    from firstword.tools.explain.model_files import read_tokenizer
 
     if (keep is not None or out) and not compress:
         raise FirstwordError("--keep and --out need --compress.")
@@ -71,14 +71,14 @@ def audit(
     found = Auditor(file.requests, tokenizer, tariff).audit()
     document, notes = asdict(found), [f"Tokens are those of {model}.", basis, *file.notes]
     if not as_json:
-        audit_report.print_audit(open_console(), found, tariff, notes, hint=not compress)
+        report.print_audit(open_console(), found, tariff, notes, hint=not compress)
     if compress:
         _write(_compressed(file.rows, share, scorer), out)
         written = read_prompt_file(out, skip_bad_rows=skip_bad_rows).requests
         after = Auditor(written, tokenizer, tariff).total()
         document["compressed"] = asdict(after) | {"file": str(out), "diff": str(_diff_path(out))}
         if not as_json:
-            audit_report.print_saving(open_console(), found.total, after, out, _diff_path(out))
+            report.print_saving(open_console(), found.total, after, out, _diff_path(out))
     if as_json:
         advising.print_json(document | {"notes": notes})
 
@@ -87,16 +87,16 @@ def _tariff(
     model: str, hardware: str | None, precision: str | None, rate: str | None, prices: str
 ) -> tuple["Tariff", str]:
     """And where its times come from, in words."""
-    from firstword.cli.here import choose_hardware
-    from firstword.explain.audit.accounts import Tariff
-    from firstword.explain.model_files import read_config
-    from firstword.explain.roofline import Roofline
-    from firstword.explain.shape import Shape
+    from firstword.tools.explain.audit.accounts import Tariff
+    from firstword.tools.explain.local_hardware import choose_hardware
+    from firstword.tools.explain.model_files import read_config
+    from firstword.tools.explain.roofline import Roofline
+    from firstword.tools.explain.shape import ModelShape
 
     listed = parsed("--prices", measuring.parse_prices, prices)
     money = listed.input, listed.input if listed.cached is None else listed.cached
     if rate is None:
-        shape = Shape.of(read_config(model))
+        shape = ModelShape.of(read_config(model))
         machine = choose_hardware(hardware or "here", shape, precision)
         kind = "measured on" if machine.measured else "lower bounds for"
         return Tariff(
@@ -111,7 +111,7 @@ def _tariff(
 
 
 def _compressed(rows: list["Json"], keep: float, scorer: str) -> "Compressed":
-    from firstword.explain.audit.compression import compress
+    from firstword.tools.explain.audit.compression import compress
 
     if keep == 1:
         return compress(rows)
@@ -120,10 +120,10 @@ def _compressed(rows: list["Json"], keep: float, scorer: str) -> "Compressed":
     from rich.progress import Progress
 
     from firstword.cli.loading import load_with_progress
-    from firstword.cli.scoring import surprise
+    from firstword.tools.explain.audit.scoring import surprise
 
     runtime = load_with_progress(Settings(model=scorer, speculate="off", cache_bytes=250 * 10**6))
-    with closing(runtime.loop), Progress(console=Console(stderr=True), transient=True) as progress:
+    with closing(runtime), Progress(console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task("Scoring sentences", total=len(rows))
         return compress(rows, keep, partial(surprise, runtime), partial(progress.advance, task))
 

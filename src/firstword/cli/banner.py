@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import typer
 
-from firstword.engine.runtime import Runtime
-from firstword.scheduling.cost import Load
-from firstword.server.access import Access
+from firstword.serving.engine.runtime import Runtime
+from firstword.serving.scheduling.cost import StepShape
+from firstword.serving.server.access import Access
 
 _SHORT_PROMPT_TOKENS = 64
 
@@ -41,7 +41,7 @@ def missed_targets(runtime: Runtime) -> Iterator[str]:
         ("--ttft", targets.ttft_s, f"a {_SHORT_PROMPT_TOKENS}-token prompt", _SHORT_PROMPT_TOKENS),
         ("--tpot", targets.tpot_s, "each later token", 1),
     ):
-        if (needed_s := cost.seconds(Load().plus(0, tokens, 1))) > target_s:
+        if (needed_s := cost.seconds(StepShape().plus(0, tokens, 1))) > target_s:
             yield (
                 f"This machine cannot meet {flag} {1000 * target_s:g}ms with this model: {what} "
                 f"takes about {1000 * needed_s:.0f} ms. It will do the best that it can."

@@ -10,7 +10,7 @@ import typer
 from firstword.cli import measuring
 from firstword.cli import traffic_options as shared
 from firstword.cli.measuring import option
-from firstword.traffic.durations import parse_duration_s
+from firstword.units import parse_duration_s
 
 
 def bench(
@@ -61,9 +61,9 @@ def bench(
 ) -> None:
     """Time the first token of any endpoint, and compare endpoints."""
     from firstword.bench import Load, Target, Traffic
-    from firstword.bench.checks import parse_share
-    from firstword.bench.output import announcement, terminal
-    from firstword.bench.session import Session
+    from firstword.tools.bench.checks import parse_share
+    from firstword.tools.bench.output import announcement, terminal
+    from firstword.tools.bench.session import Session
 
     endpoints = measuring.read_endpoints(
         urls, header, prices, model=model, api=api, key_env=key_env, tokenizer=tokenizer
@@ -96,7 +96,7 @@ def bench(
     out = out or _unused_name()
     measuring.check_outputs([out, html, csv], [prompts, trace, baseline, *map(Path, urls or ())])
     reporter = measuring.Reporter(require or (), baseline, tolerance, html, csv, as_json)
-    progress = terminal.Progress(terminal.open_console(stderr=not dry_run))
+    progress = terminal.ProgressDisplay(terminal.open_console(stderr=not dry_run))
     session = Session(endpoints, traffic, load, measuring.retarget(Target(), ttft, tpot), progress)
     for line in announcement.announce(session, in_full=dry_run):
         progress.say(line)

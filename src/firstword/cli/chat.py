@@ -39,16 +39,16 @@ def chat(
     draft_model: DraftModelOption = None,
 ) -> None:
     """Talk to a model, and see each reply's first token and pace."""
-    from firstword.chat.session import converse
+    from firstword.tools.chat.session import converse
 
     if _URL.match(model):
-        from firstword.chat.remote import Remote
+        from firstword.tools.chat.remote import Remote
 
         converse(Remote(model, api_key).answer, system)
         return
 
-    from firstword.chat.local import answer
     from firstword.cli.loading import load_with_progress
+    from firstword.tools.chat.local import answer
 
     runtime = load_with_progress(
         Settings(
@@ -63,5 +63,5 @@ def chat(
         )
     )
     typer.secho(f"{model}: {runtime.description}", dim=True, err=True)
-    with closing(runtime.loop):
+    with closing(runtime):
         converse(partial(answer, runtime), system)

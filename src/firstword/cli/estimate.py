@@ -9,14 +9,14 @@ from firstword.cli import advising
 from firstword.cli.advising import duration_ms, parsed
 from firstword.cli.measuring import option
 from firstword.errors import FirstwordError
-from firstword.explain.figures import amount, duration, parse_number, parse_share
-from firstword.explain.timeline import Timeline
-from firstword.settings import format_size
+from firstword.tools.explain.figures import amount, duration, parse_number, parse_share
+from firstword.tools.explain.timeline import Timeline
+from firstword.units import format_size
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from firstword.explain.forecast import Forecast
+    from firstword.tools.explain.forecast import Forecast
 
 _GIVEN, _DERIVED = "From times", "From a model"
 _MOST = 10**8
@@ -80,11 +80,11 @@ def estimate(
         _show(Timeline.given(queue_ms, prefill_ms, step_ms, output_tokens, share), None, as_json)
         return
 
-    from firstword.cli.here import choose_hardware
-    from firstword.explain.forecast import Forecast, Scenario
-    from firstword.explain.model_files import read_config
-    from firstword.explain.roofline import Roofline
-    from firstword.explain.shape import Shape
+    from firstword.tools.explain.forecast import Forecast, Scenario
+    from firstword.tools.explain.local_hardware import choose_hardware
+    from firstword.tools.explain.model_files import read_config
+    from firstword.tools.explain.roofline import Roofline
+    from firstword.tools.explain.shape import ModelShape
 
     _refuse("has no use with a MODEL, from which it is derived", prefill=prefill, step=step)
     scenario = Scenario(
@@ -96,7 +96,7 @@ def estimate(
         acceptance=parsed("--acceptance", parse_share, acceptance or "60%"),
         hourly_price=parsed("--hourly-price", parse_number, (hourly_price or "1").strip("$€£")),
     )
-    shape = Shape.of(read_config(model))
+    shape = ModelShape.of(read_config(model))
     machine = choose_hardware(hardware or "here", shape, precision, devices or 1)
     forecast = Forecast(Roofline(shape, machine), scenario)
     _show(forecast.timeline, forecast, as_json)
@@ -111,7 +111,7 @@ def _refuse(reason: str, **options: object) -> None:
 def _show(timeline: Timeline, forecast: "Forecast | None", as_json: bool) -> None:
     from rich.table import Table
 
-    from firstword.bench.output.terminal import open_console, plain, print_line
+    from firstword.tools.bench.output.terminal import open_console, plain, print_line
 
     if as_json:
         advising.print_json((forecast or timeline).as_json())

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from firstword.cli import advising, measuring
-from firstword.explain.figures import duration
+from firstword.tools.explain.figures import duration
 
 if TYPE_CHECKING:
-    from firstword.explain.diagnosis import Band, Diagnosis
-    from firstword.explain.remedies import Remedy
-    from firstword.traffic.summary import Target
+    from firstword.records.summary import Target
+    from firstword.tools.explain.diagnosis import Band, Diagnosis
+    from firstword.tools.explain.remedies import Remedy
 
 _MOST_REMEDIES = 3
 _BAR_CELLS = 20
@@ -36,9 +36,9 @@ def explain(
     as_json: advising.AsJson = False,
 ) -> None:
     """Say where the time to first token went, and what would help most."""
-    from firstword.bench.output.terminal import open_console, plain
-    from firstword.explain.diagnosis import diagnose
-    from firstword.explain.runs import read_runs
+    from firstword.tools.bench.output.terminal import open_console, plain
+    from firstword.tools.explain.diagnosis import diagnose
+    from firstword.tools.explain.runs import read_runs
 
     runs = [
         replace(run, target=measuring.retarget(run.target, ttft, tpot)) for run in read_runs(file)

@@ -17,13 +17,13 @@ import uvloop
 from firstword import machine
 from firstword.cluster.confinement import NO_LOOK_UPS
 from firstword.cluster.journal import Journal
-from firstword.cluster.messages import Census
-from firstword.cluster.plan import Plan, Size, check_memory
+from firstword.cluster.messages import ReplicaStatus
+from firstword.cluster.plan import FleetConfig, Size, check_memory
 from firstword.cluster.switches import SHORT_HOP
 from firstword.errors import FirstwordError
-from firstword.server import process
-from firstword.server.access import Access
-from firstword.server.warm_file import read_warm_file
+from firstword.serving.server import process
+from firstword.serving.server.access import Access
+from firstword.serving.server.warm_file import read_warm_file
 from firstword.settings import Settings
 
 
@@ -50,7 +50,7 @@ def serve_fleet(
     with ExitStack() as opened:
         listener = opened.enter_context(process.bind(host, port))
         loopback = process.is_loopback(listener)
-        plan = Plan(
+        plan = FleetConfig(
             settings=_with_absolute_paths(settings),
             size=size,
             access=Access.of(api_keys, allowed_hosts, allowed_origins, loopback=loopback),
@@ -70,7 +70,7 @@ def serve_fleet(
 
 
 async def _serve(
-    plan: Plan, journal: Journal, listener: socket.socket, max_connections: int
+    plan: FleetConfig, journal: Journal, listener: socket.socket, max_connections: int
 ) -> None:
     from firstword.cluster.fleet import Fleet
     from firstword.cluster.gateway import Gateway
@@ -127,7 +127,7 @@ def _import_ray(*, local: bool) -> None:
         ) from None
 
 
-def _announce(plan: Plan, censuses: Sequence[Census], url: str) -> None:
+def _announce(plan: FleetConfig, censuses: Sequence[ReplicaStatus], url: str) -> None:
     for line in censuses[0].description if censuses else ():
         typer.echo(line)
     least, most = plan.size.least, plan.size.most

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from rich.console import Console
 from rich.progress import Progress
 
-from firstword.assembly import build_runtime
-from firstword.engine.runtime import Runtime
+from firstword.serving.assembly import build_runtime
+from firstword.serving.engine.runtime import Runtime
 from firstword.settings import Settings
 
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from firstword.errors import FirstwordError
-from firstword.traffic.durations import parse_duration_s
+from firstword.units import parse_duration_s
 
 if TYPE_CHECKING:
     from firstword.bench import Endpoint, Prices, Results, Target
-    from firstword.tuning.simulator.plans import Plan
+    from firstword.tools.simulator.plans import FleetEstimate
 
 CHECK_FAILED_STATUS = 3
 INTERRUPTED_STATUS = 130
@@ -66,7 +66,8 @@ def read_endpoints(
     **settings: list[str] | None,
 ) -> list["Endpoint"]:
     """A flag is given once for all endpoints or once for each, and outranks a file."""
-    from firstword.bench import Endpoint, endpoint_file
+    from firstword.bench import Endpoint
+    from firstword.tools.bench import endpoint_file
 
     endpoints: list[Endpoint] = []
     for url in urls or ():
@@ -90,7 +91,7 @@ def read_endpoints(
 
 def parse_prices(text: str) -> "Prices":
     from firstword.bench import Prices
-    from firstword.bench.checks import parse_number
+    from firstword.tools.bench.checks import parse_number
 
     parts = [part.strip(" $€£").replace(",", ".") for part in text.split("/")]
     if len(parts) not in (2, 3):
@@ -133,16 +134,16 @@ class Reporter:
 
     def __post_init__(self) -> None:
         from firstword.bench import Results
-        from firstword.bench.checks import parse_requirement, parse_share
+        from firstword.tools.bench.checks import parse_requirement, parse_share
 
         self._requirements = [parse_requirement(text) for text in self.require]
         self._tolerance = parse_share(self.tolerance)
         self._baseline = Results.read(self.baseline) if self.baseline else None
 
-    def report(self, results: "Results", plans: Sequence["Plan"] = ()) -> bool:
+    def report(self, results: "Results", plans: Sequence["FleetEstimate"] = ()) -> bool:
         """Returns whether every check passed."""
-        from firstword.bench.checks import against_baseline
-        from firstword.bench.output import data, page, terminal
+        from firstword.tools.bench.checks import against_baseline
+        from firstword.tools.bench.output import data, page, terminal
 
         checks = [check for each in self._requirements for check in each.check(results)]
         if self._baseline:

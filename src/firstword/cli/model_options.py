@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from firstword.configuration import read_config, settings_from
+from firstword.config_file import read_config, settings_from
 from firstword.settings import AnyPrecision, BackendName, Settings, Speculate
 
 _PANEL = "Model"

@@ -10,13 +10,13 @@ import typer
 
 from firstword.cli.advising import duration_ms
 from firstword.errors import FirstwordError
-from firstword.explain.figures import duration
+from firstword.tools.explain.figures import duration
 
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.text import Text
 
-    from firstword.explain.pace import Pace, Piece, Playback
+    from firstword.tools.explain.pace import Pace, Playback, TimedToken
 
 _FRAME_S = 1 / 30
 _MOST_LANES = 4
@@ -47,8 +47,8 @@ def pace(
     ] = None,
 ) -> None:
     """Watch text stream at a given pace, after a given wait."""
-    from firstword.bench.output.terminal import open_console, print_line
-    from firstword.explain.pace import play
+    from firstword.tools.bench.output.terminal import open_console, print_line
+    from firstword.tools.explain.pace import play
 
     paces = _steady(rates or ([] if replay else ["30"]), wait or ["0.5s"])
     paces += _recorded(replay) if replay else []
@@ -64,7 +64,7 @@ def pace(
 
 
 def _steady(rates: list[str], waits: list[str]) -> list["Pace"]:
-    from firstword.explain.pace import Pace, parse_rate
+    from firstword.tools.explain.pace import Pace, parse_rate
 
     waits_ms = [duration_ms("--wait", wait) for wait in waits]
     rates = rates * len(waits) if len(rates) == 1 else rates
@@ -74,8 +74,8 @@ def _steady(rates: list[str], waits: list[str]) -> list["Pace"]:
 
 
 def _recorded(path: Path) -> list["Pace"]:
-    from firstword.explain.pace import replays
-    from firstword.explain.runs import read_runs
+    from firstword.tools.explain.pace import replays
+    from firstword.tools.explain.runs import read_runs
 
     return replays(read_runs(path))
 
@@ -109,7 +109,7 @@ def _race(console: "Console", paces: Sequence["Pace"], playbacks: Sequence["Play
     from rich.panel import Panel
     from rich.table import Table
 
-    from firstword.bench.output.terminal import plain
+    from firstword.tools.bench.output.terminal import plain
 
     height, width = max(6, min(24, console.height - 6)), console.width // len(paces)
 
@@ -130,7 +130,7 @@ def _race(console: "Console", paces: Sequence["Pace"], playbacks: Sequence["Play
         console.print()
 
 
-def _styled(pieces: Sequence["Piece"]) -> "Text":
+def _styled(pieces: Sequence["TimedToken"]) -> "Text":
     from rich.text import Text
 
     return Text.assemble(*((piece.text, _STYLES[piece.kind]) for piece in pieces))

@@ -23,14 +23,14 @@ def probe(
     as_json: measuring.AsJson = False,
 ) -> None:
     """Estimate from outside where an endpoint's first token spends its time."""
-    from firstword.bench import probe as probing
-    from firstword.bench.output import announcement, data, diagnosis, terminal
+    from firstword.tools.bench import probe as probing
+    from firstword.tools.bench.output import announcement, data, diagnosis, terminal
 
     endpoints = measuring.read_endpoints(
         urls, header, prices, model=model, api=api, key_env=key_env, tokenizer=tokenizer
     )
     plan = probing.ProbePlan(longest, users, repeats)
-    say = terminal.Progress(terminal.open_console(stderr=True)).say
+    say = terminal.ProgressDisplay(terminal.open_console(stderr=True)).say
     for endpoint in endpoints:
         if endpoint.prices:
             say(announcement.spending_line(endpoint.label, plan.most_spent(endpoint.prices)))

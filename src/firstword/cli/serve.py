@@ -16,11 +16,11 @@ from firstword.cli.model_options import (
     SpeculateOption,
     ThreadsOption,
 )
-from firstword.configuration import read_config, settings_from
+from firstword.config_file import read_config, settings_from
 from firstword.errors import FirstwordError
-from firstword.server import limits
+from firstword.serving.server import limits
 from firstword.settings import DEFAULT_MODEL, PolicyName, Settings
-from firstword.traffic.durations import parse_duration_s
+from firstword.units import parse_duration_s
 
 _ACCESS, _CACHE, _FLEET, _LATENCY, _SERVER = "Access", "Cache", "Fleet", "Latency", "Server"
 _TUNING = "Tuning"
@@ -187,13 +187,15 @@ def serve(
 
     from firstword.cli.banner import announce
     from firstword.cli.loading import load_with_progress
-    from firstword.server import process
-    from firstword.server.access import Access
-    from firstword.server.app import create_app
-    from firstword.server.metrics import Metrics
-    from firstword.server.request_log import RequestLog
-    from firstword.server.service import Service
-    from firstword.server.warm_file import read_warm_file
+    from firstword.serving.server import process
+    from firstword.serving.server.access import Access
+    from firstword.serving.server.app import create_app
+    from firstword.serving.server.live import Live
+    from firstword.serving.server.metrics import Metrics
+    from firstword.serving.server.request_log import RequestLog
+    from firstword.serving.server.service import Service
+    from firstword.serving.server.warm_file import read_warm_file
+    from firstword.tools.web.routes import page_routes
 
     with ExitStack() as opened:
         listener = opened.enter_context(process.bind(host, port))
@@ -208,7 +210,7 @@ def serve(
         if log:
             opened.callback(log.close)
         runtime = load_with_progress(settings)
-        opened.callback(runtime.loop.close)
+        opened.callback(runtime.close)
         for prompt in prompts:
             typer.echo(f"Pinned a prompt of {runtime.pin(prompt)} tokens.")
         service = Service(
@@ -218,10 +220,10 @@ def serve(
             hint_across_callers=share_miss_hints or access.private,
         )
         if autotune:
-            from firstword.tuning.live.autotuner import Autotuner
+            from firstword.tools.tuning.live.autotuner import Autotuner
 
             tuner = Autotuner(runtime, settings, slice_s, autotune_log)
             service.tuner = opened.enter_context(closing(tuner))
         url = process.local_url(listener)
-        app = create_app(service, access)
+        app = create_app(service, access, page_routes(Live(runtime, service.recent, service.tuner)))
         process.serve(app, listener, lambda: announce(runtime, access, url), max_connections)

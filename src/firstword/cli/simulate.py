@@ -11,13 +11,13 @@ from firstword.cli import advising, measuring
 from firstword.cli import traffic_options as shared
 from firstword.cli.measuring import option
 from firstword.cli.model_options import ConfigOption, RecalibrateOption, settings_in
-from firstword.configuration import read_config
+from firstword.config_file import read_config
 from firstword.errors import FirstwordError
 from firstword.settings import Settings
-from firstword.traffic.durations import parse_duration_s
+from firstword.units import parse_duration_s
 
 if TYPE_CHECKING:
-    from firstword.tuning.simulator.speed import Speed
+    from firstword.tools.simulator.speed import Speed
 
 _USUAL_DURATION_S = 120.0
 
@@ -70,11 +70,11 @@ def simulate(
 ) -> None:
     """Run the real scheduler and cache on your traffic, in virtual time."""
     from firstword.bench import Load, Results, Traffic
-    from firstword.bench.checks import parse_share
-    from firstword.bench.output import terminal
-    from firstword.tuning.launching import unwind_on_signals
-    from firstword.tuning.simulator.plans import Device, plan_fleets
-    from firstword.tuning.simulator.runs import numbered
+    from firstword.tools.bench.checks import parse_share
+    from firstword.tools.bench.output import terminal
+    from firstword.tools.launching import unwind_on_signals
+    from firstword.tools.simulator.plans import Device, plan_fleets
+    from firstword.tools.simulator.runs import numbered
 
     names = [name.strip().lower() for text in hardware or ["here"] for name in text.split(",")]
     prices = shared.numbers("--hourly-price", [p.replace("$", "") for p in hourly_price or ()])
@@ -112,7 +112,7 @@ def simulate(
     )
     measuring.check_outputs([out, html, csv], [prompts, trace, baseline, config])
     reporter = measuring.Reporter(require or (), baseline, tolerance, html, csv, as_json)
-    say = terminal.Progress(terminal.open_console(stderr=True)).say
+    say = terminal.ProgressDisplay(terminal.open_console(stderr=True)).say
     costs = {name: devices * price for name, price in zip(names, prices, strict=False)}
     speed = partial(_speed, settings, precision, devices, recalibrate, say)
     unwind_on_signals()
@@ -137,16 +137,16 @@ def _speed(
 ) -> "Speed":
     if name == "here":
         from firstword.cli.loading import load_with_progress
-        from firstword.tuning.simulator.calibration import Calibrator
+        from firstword.tools.simulator.calibration import Calibrator
 
         if devices > 1:
             raise FirstwordError("--devices has no use with --hardware here.")
         return Calibrator(load_with_progress, say, afresh).speed(settings)
 
-    from firstword.explain import model_files
-    from firstword.explain.hardware import from_catalogue
-    from firstword.explain.shape import Shape
-    from firstword.tuning.simulator.datasheet import speed_on
+    from firstword.tools.explain import model_files
+    from firstword.tools.explain.hardware import from_catalogue
+    from firstword.tools.explain.shape import ModelShape
+    from firstword.tools.simulator.datasheet import speed_on
 
     hardware = from_catalogue(name, precision or "bf16", devices)
-    return speed_on(hardware, Shape.of(model_files.read_config(settings.model)), settings)
+    return speed_on(hardware, ModelShape.of(model_files.read_config(settings.model)), settings)

@@ -9,19 +9,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from firstword import configuration
+from firstword import config_file
 from firstword.cli import advising, measuring
 from firstword.cli import traffic_options as shared
 from firstword.cli.measuring import option
 from firstword.cli.model_options import ConfigOption, RecalibrateOption, settings_in
 from firstword.errors import FirstwordError
-from firstword.settings import parse_size_bytes
-from firstword.traffic.durations import parse_duration_s
+from firstword.units import parse_duration_s, parse_size_bytes
 
 if TYPE_CHECKING:
-    from firstword.tuning.contest import Contender
-    from firstword.tuning.goal import Goal
-    from firstword.tuning.tuners import Verdict
+    from firstword.tools.tuning.ab_test import Contender
+    from firstword.tools.tuning.goal import Goal
+    from firstword.tools.tuning.tuners import TuningVerdict
 
 _OWN = "firstword"
 _FLEET_KEYS = {"replicas", "min-replicas", "max-replicas"}
@@ -67,26 +66,26 @@ def tune(
 ) -> None:
     """Find better settings for your traffic, and prove them before they are written."""
     from firstword.bench import Load, Target, Traffic
-    from firstword.bench.output import terminal
     from firstword.cli.loading import load_with_progress
-    from firstword.tuning import report
-    from firstword.tuning.contest import least_contest_s
-    from firstword.tuning.goal import Goal
-    from firstword.tuning.launching import unwind_on_signals
-    from firstword.tuning.recipe import read_recipe
-    from firstword.tuning.simulator.calibration import Calibrator
-    from firstword.tuning.stretches import open_source
-    from firstword.tuning.tuners import REAL_SEARCH_SHARE, SIMULATED_SHARE, Tuner
+    from firstword.tools.bench.output import terminal
+    from firstword.tools.launching import unwind_on_signals
+    from firstword.tools.simulator.calibration import Calibrator
+    from firstword.tools.tuning import report
+    from firstword.tools.tuning.ab_test import least_contest_s
+    from firstword.tools.tuning.goal import Goal
+    from firstword.tools.tuning.recipe import read_recipe
+    from firstword.tools.tuning.tuners import REAL_SEARCH_SHARE, SIMULATED_SHARE, Tuner
+    from firstword.tools.tuning.windows import open_source
 
     out = out or config or Path("firstword.toml")
     config = config or (out if out.is_file() else None)  # What it would replace is what to beat.
-    if config and _FLEET_KEYS & configuration.read_config(config).keys():
+    if config and _FLEET_KEYS & config_file.read_config(config).keys():
         raise FirstwordError(f"{config} is a fleet's. Tune one replica, on its share of the load.")
     settings = settings_in(config, model=model, ttft=ttft, tpot=tpot)
     if math.isnan(percentile + (max_kl or 0)):
         raise FirstwordError("--percentile and --max-kl take numbers.")
     goal = Goal(
-        target=Target(round(1000 * settings.ttft_s, 6), round(1000 * settings.tpot_s, 6)),
+        target=Target.from_seconds(settings.ttft_s, settings.tpot_s),
         percentile=percentile,
         memory_bytes=advising.parsed("--memory", parse_size_bytes, memory) if memory else None,
         most_kl=max_kl,
@@ -123,10 +122,10 @@ def tune(
         out.parent / f"{out.stem}.{end}" for end in ("study.jsonl", "report.html")
     )
     measuring.check_outputs([out, study_path, page_path], [trace, prompts])
-    say = terminal.Progress(terminal.open_console(stderr=True)).say
+    say = terminal.ProgressDisplay(terminal.open_console(stderr=True)).say
     tuner = Tuner(goal, source, study_path, (traffic, load, source.rate), say)
     current = replace(settings, model=engines.get(_OWN, settings.model))
-    flags = configuration.differences(current, settings_in(config)) | {"model": current.model}
+    flags = config_file.differences(current, settings_in(config)) | {"model": current.model}
     unwind_on_signals()
     verdicts, compared = [], []
     try:
@@ -154,7 +153,7 @@ def tune(
 
 
 def _write_config(
-    out: Path, base: Path | None, flags: configuration.Values, verdict: "Verdict"
+    out: Path, base: Path | None, flags: config_file.Values, verdict: "TuningVerdict"
 ) -> str:
     assert verdict.winner
     heading = [
@@ -163,15 +162,19 @@ def _write_config(
         *(f"Gate {gate.name}: {gate.evidence}." for gate in verdict.winner.gates),
     ]
     changes = {**flags, **verdict.changes[verdict.winner]}
-    old = configuration.replace_file(out, configuration.config_text(changes, heading, base))
+    old = config_file.replace_file(out, config_file.config_text(changes, heading, base))
     return f"Wrote {out}" + (f", and kept the old one as {old.name}." if old else ".")
 
 
 def _show(
-    goal: "Goal", verdicts: Sequence["Verdict"], compared: Sequence["Contender"], *, as_json: bool
+    goal: "Goal",
+    verdicts: Sequence["TuningVerdict"],
+    compared: Sequence["Contender"],
+    *,
+    as_json: bool,
 ) -> None:
-    from firstword.bench.output import terminal
-    from firstword.tuning import report
+    from firstword.tools.bench.output import terminal
+    from firstword.tools.tuning import report
 
     if as_json:
         engines = [report.as_json(goal, verdict) for verdict in verdicts]

@@ -15,9 +15,9 @@ def web(
     """Serve the pages that need no model: why the first token is slow, and pace."""
     from starlette.applications import Starlette
 
-    from firstword.server import process
-    from firstword.server.access import Access
-    from firstword.web.routes import page_routes
+    from firstword.serving.server import process
+    from firstword.serving.server.access import Access
+    from firstword.tools.web.routes import page_routes
 
     with process.bind(host, port) as listener:
         access = Access.of((), allow_host or (), (), loopback=process.is_loopback(listener))

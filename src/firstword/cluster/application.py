@@ -9,11 +9,11 @@ from typing import Any
 from ray import serve
 
 from firstword.cluster.deployments import bind_gateway
-from firstword.cluster.plan import Plan, Size
-from firstword.configuration import KEYS, check_key, settings_from
+from firstword.cluster.plan import FleetConfig, Size
+from firstword.config_file import KEYS, check_key, settings_from
 from firstword.errors import FirstwordError
-from firstword.server.access import Access
-from firstword.server.warm_file import read_warm_file
+from firstword.serving.server.access import Access
+from firstword.serving.server.warm_file import read_warm_file
 
 _SIZES = ("replicas", "min-replicas", "max-replicas")
 _LISTS = ("api-key", "allow-host", "allow-origin", "warm")
@@ -25,7 +25,7 @@ def build(arguments: dict[str, Any]) -> serve.Application:
     return bind_gateway(plan_from(arguments))
 
 
-def plan_from(arguments: Mapping[str, Any]) -> Plan:
+def plan_from(arguments: Mapping[str, Any]) -> FleetConfig:
     values = {name.replace("_", "-"): _typed(value) for name, value in arguments.items()}
     for name in values:
         check_key(name, [*KEYS, *_SIZES, *_LISTS, *_OTHERS], "args")
@@ -33,7 +33,7 @@ def plan_from(arguments: Mapping[str, Any]) -> Plan:
     keys, hosts, origins, warm = (_texts(name, values.get(name, [])) for name in _LISTS)
     if not isinstance(share_miss_hints := values.get("share-miss-hints", False), bool):
         raise FirstwordError("args: share-miss-hints must be true or false.")
-    return Plan(
+    return FleetConfig(
         settings=settings_from(values, prefix="args: "),
         size=Size.of(*(_count(name, values.get(name)) for name in _SIZES)),
         access=Access.of(keys, hosts, origins, loopback=False),  # The proxy's address is not ours.

@@ -13,12 +13,12 @@ from firstword.cluster.confinement import listen_only_where_the_node_does
 from firstword.cluster.fleet import Fleet
 from firstword.cluster.gateway import Gateway
 from firstword.cluster.journal import Journal
-from firstword.cluster.plan import Plan, Size
+from firstword.cluster.plan import FleetConfig, Size
 from firstword.cluster.replica import Replica
 from firstword.cluster.router import TicketRouter
 from firstword.cluster.switches import SHORT_HOP
-from firstword.server import limits
-from firstword.server.process import DRAIN_S
+from firstword.serving.server import limits
+from firstword.serving.server.process import DRAIN_S
 
 # A step's first few tokens are nearly free. Past that, each stream slows all the others.
 _REQUESTS_EACH = 4
@@ -30,7 +30,7 @@ _COMMON: dict[str, Any] = {
 }
 
 
-def bind_replicas(plan: Plan) -> serve.Application:
+def bind_replicas(plan: FleetConfig) -> serve.Application:
     deployment = serve.deployment(
         Replica,
         ray_actor_options=_actor(cpus=plan.settings.threads or 1) | {"num_gpus": plan.gpus_each},
@@ -46,7 +46,7 @@ def bind_replicas(plan: Plan) -> serve.Application:
     return deployment.bind(plan)
 
 
-def bind_gateway(plan: Plan) -> serve.Application:
+def bind_gateway(plan: FleetConfig) -> serve.Application:
     deployment = serve.deployment(_Ingress, name="Gateway", ray_actor_options=_actor(0), **_COMMON)
     return deployment.bind(plan, bind_replicas(plan))
 
@@ -71,7 +71,7 @@ def _scaling(size: Size) -> dict[str, Any]:
 
 
 class _Ingress:
-    def __init__(self, plan: Plan, replicas: DeploymentHandle[Any]) -> None:
+    def __init__(self, plan: FleetConfig, replicas: DeploymentHandle[Any]) -> None:
         listen_only_where_the_node_does()
         journal = Journal(plan.request_log)
         self._app = Gateway(plan, Fleet(replicas, journal), journal).app

@@ -2,9 +2,9 @@
 
 from pydantic_core import from_json
 
-from firstword.server.bodies import Json
-from firstword.server.delivery import event, named_event
-from firstword.server.refusals import Refusal
+from firstword.serving.server.bodies import Json
+from firstword.serving.server.delivery import event, named_event
+from firstword.serving.server.refusals import Refusal
 
 
 def error_event(path: str, refusal: Refusal, first: bytes, latest: bytes) -> bytes:

@@ -8,7 +8,7 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 
 from firstword.cluster.journal import Journal
-from firstword.cluster.messages import Census, Frame, Parcel
+from firstword.cluster.messages import ForwardedRequest, Frame, ReplicaStatus
 from firstword.cluster.tickets import EarliestTicket, RoundTicket
 from firstword.errors import EngineStopped
 
@@ -25,7 +25,7 @@ class Fleet:
         self._census = replicas.options(method_name="census")
         self._journal = journal
 
-    async def ask(self, ticket: EarliestTicket, parcel: Parcel) -> AsyncGenerator[Frame]:
+    async def ask(self, ticket: EarliestTicket, parcel: ForwardedRequest) -> AsyncGenerator[Frame]:
         """Raises EngineStopped if the replica fails. Closing it early is a hang-up."""
         reply: Any = self._answer.remote(ticket, parcel, self._journal.salt)
         ended = False
@@ -48,18 +48,18 @@ class Fleet:
             if not ended:
                 reply.cancel()
 
-    async def census(self) -> list[Census]:
+    async def census(self) -> list[ReplicaStatus]:
         """Of those that answer. The first call shows the ticket how many more there are."""
         ticket = RoundTicket()
         answers = [await self._count(ticket)]
         answers += await asyncio.gather(*(self._count(ticket) for _ in ticket.unvisited))
         return list({answer.replica: answer for answer in answers if answer}.values())
 
-    async def _count(self, ticket: RoundTicket) -> Census | None:
+    async def _count(self, ticket: RoundTicket) -> ReplicaStatus | None:
         reply: Any = self._census.remote(ticket, self._journal.salt)
         try:
             async with asyncio.timeout(_CENSUS_S):
-                census: Census = await reply
+                census: ReplicaStatus = await reply
         except Exception:  # Ray, gRPC and the replica each have their own.
             reply.cancel()
             return None

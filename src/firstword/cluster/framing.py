@@ -5,11 +5,11 @@ from collections.abc import AsyncGenerator
 
 from starlette.types import ASGIApp, Message
 
-from firstword.cluster.messages import HEARTBEAT_S, Frame, Parcel
-from firstword.server.delivery import KEEP_ALIVE
+from firstword.cluster.messages import HEARTBEAT_S, ForwardedRequest, Frame
+from firstword.serving.server.delivery import KEEP_ALIVE
 
 
-async def frames(app: ASGIApp, parcel: Parcel) -> AsyncGenerator[Frame]:
+async def frames(app: ASGIApp, parcel: ForwardedRequest) -> AsyncGenerator[Frame]:
     """Closing it is a hang-up."""
     frame, ready = Frame(), asyncio.Event()
     unread = [{"type": "http.request", "body": parcel.body}]

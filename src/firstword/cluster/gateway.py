@@ -16,22 +16,22 @@ from starlette.routing import Route
 
 from firstword.cluster.fleet import Fleet
 from firstword.cluster.journal import Journal
-from firstword.cluster.messages import HEARTBEAT_S, Frame, Parcel
-from firstword.cluster.outline import Outliner
-from firstword.cluster.plan import Plan
+from firstword.cluster.messages import HEARTBEAT_S, ForwardedRequest, Frame
+from firstword.cluster.plan import FleetConfig
+from firstword.cluster.prefix_hashes import PrefixHasher
 from firstword.cluster.relay import Relay
-from firstword.cluster.roster import Roster
+from firstword.cluster.routing_table import RoutingTable
 from firstword.cluster.tickets import EarliestTicket
 from firstword.cluster.totals import Totals
 from firstword.errors import EngineStopped, FirstwordError, InvalidRequest
-from firstword.server.bodies import read_content
-from firstword.server.delivery import json_response
-from firstword.server.refusals import refuse
-from firstword.traffic.durations import parse_duration_s
-from firstword.traffic.record import Outcome, RequestRecord
-from firstword.traffic.summary import Target
-from firstword.web.live import summarize
-from firstword.web.routes import page_routes
+from firstword.records.record import Outcome, RequestRecord
+from firstword.records.summary import Target
+from firstword.serving.server.bodies import read_content
+from firstword.serving.server.delivery import json_response
+from firstword.serving.server.live import summarize
+from firstword.serving.server.refusals import refuse
+from firstword.tools.web.routes import page_routes
+from firstword.units import parse_duration_s
 
 _INLINE_BODY_BYTES = 64_000  # Outlined in about a millisecond.
 _SILENCE_S = 4 * HEARTBEAT_S
@@ -42,9 +42,9 @@ _SECRET_HEADERS = (b"authorization", b"x-api-key", b"cookie")
 
 
 class Gateway:
-    def __init__(self, plan: Plan, fleet: Fleet, journal: Journal) -> None:
+    def __init__(self, plan: FleetConfig, fleet: Fleet, journal: Journal) -> None:
         self._fleet, self._journal = fleet, journal
-        self._outliner, self._roster = Outliner(plan.warm), Roster()
+        self._outliner, self._roster = PrefixHasher(plan.warm), RoutingTable()
         self._totals = Totals(plan.settings.model)
         self._fetching: asyncio.Task[None] | None = None
         routes = [
@@ -59,7 +59,7 @@ class Gateway:
 
     async def _forward(self, request: Request) -> Response:
         arrival_s, attempts = time(), count()
-        parcel = Parcel(
+        parcel = ForwardedRequest(
             method=request.method,
             path=f"/{request.path_params['path']}",
             query=request.scope["query_string"],

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from firstword.cluster.messages import Records
 from firstword.errors import FirstwordError
-from firstword.server.exchange import Choice
-from firstword.traffic.record import Outcome, Prefix, RecordWriter, RequestRecord
+from firstword.records.record import Outcome, Prefix, RecordWriter, RequestRecord
+from firstword.serving.server.exchange import Choice
 
 _MOST_KEPT = 2000
 

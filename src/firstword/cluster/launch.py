@@ -15,7 +15,7 @@ from ray.serve.handle import DeploymentHandle
 
 from firstword.cluster.deployments import bind_replicas
 from firstword.cluster.nodes import cpus_by_node
-from firstword.cluster.plan import Plan, room_for, threads_each
+from firstword.cluster.plan import FleetConfig, room_for, threads_each
 from firstword.errors import FirstwordError
 
 _OUR_ERROR = re.compile(r"^firstword\.errors\.\w+: (.*)", re.MULTILINE)
@@ -23,7 +23,7 @@ _OUR_ERROR = re.compile(r"^firstword\.errors\.\w+: (.*)", re.MULTILINE)
 
 @asynccontextmanager
 async def launched(
-    plan: Plan, name: str, when_placed: Callable[[], None]
+    plan: FleetConfig, name: str, when_placed: Callable[[], None]
 ) -> AsyncIterator[DeploymentHandle[Any]]:
     """Waits until the first replicas are warm. Any application of that name is replaced."""
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
@@ -45,7 +45,7 @@ async def launched(
                 await serve.shutdown_async()  # type: ignore[no-untyped-call]
 
 
-def _fitted(plan: Plan) -> Plan:
+def _fitted(plan: FleetConfig) -> FleetConfig:
     """Only the first replicas must fit: a cluster may grow."""
     cores = list(cpus_by_node().values())
     threads = plan.settings.threads or threads_each(cores, plan.size.most)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
-from firstword.scheduling.cost import CostModel
-from firstword.traffic.record import RequestRecord
+from firstword.records.record import RequestRecord
+from firstword.serving.scheduling.cost import CostModel
 
 HEARTBEAT_S = 5.0  # A reply has a frame this often, if only an empty one.
 
@@ -14,7 +14,7 @@ Records = Sequence[tuple[str, RequestRecord]]  # Each with its cache partition.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Parcel:
+class ForwardedRequest:
     """An HTTP request that the gateway has let in. Its API key stays behind."""
 
     method: str
@@ -55,7 +55,7 @@ class Frame:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Census:
+class ReplicaStatus:
     """One replica's answer when all are asked."""
 
     replica: str

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Self
 
 from firstword.errors import FirstwordError
-from firstword.server.access import Access
-from firstword.settings import Settings, format_size
-from firstword.text.chat import Conversation
-
-_USUAL_CACHE_BYTES = 4 * 10**9
+from firstword.serving.server.access import Access
+from firstword.serving.text.chat import Conversation
+from firstword.settings import USUAL_CACHE_BYTES, Settings
+from firstword.units import format_size
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +34,7 @@ class Size:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Plan:
+class FleetConfig:
     settings: Settings
     size: Size
     access: Access
@@ -70,7 +69,7 @@ def share_of_node(
 
     A cache takes its memory only as it fills, so what is free says nothing of the others' needs.
     """
-    cache_bytes = settings.cache_bytes or min(_USUAL_CACHE_BYTES, available_bytes // 2 // replicas)
+    cache_bytes = settings.cache_bytes or min(USUAL_CACHE_BYTES, available_bytes // 2 // replicas)
     return replace(
         settings,
         # A replica must not find, and take, a GPU that Ray has not given it.

@@ -12,9 +12,9 @@ from starlette.types import Receive, Scope, Send
 from firstword.cluster.endings import error_event
 from firstword.cluster.messages import Frame, Headers
 from firstword.errors import EngineStopped
-from firstword.server import delivery
-from firstword.server.refusals import Refusal
-from firstword.traffic.record import Outcome
+from firstword.records.record import Outcome
+from firstword.serving.server import delivery
+from firstword.serving.server.refusals import Refusal
 
 # A request that brings a replica down must not go on to bring down all the others.
 ATTEMPTS = 3

@@ -13,20 +13,21 @@ from ray import serve
 from starlette.types import ASGIApp
 
 from firstword import machine
-from firstword.assembly import build_runtime
 from firstword.cluster.confinement import listen_only_where_the_node_does
 from firstword.cluster.framing import frames
 from firstword.cluster.journal import Outbox
-from firstword.cluster.messages import Census, Frame, Parcel, Report
+from firstword.cluster.messages import ForwardedRequest, Frame, ReplicaStatus, Report
 from firstword.cluster.nodes import cpus_by_node
-from firstword.cluster.plan import Plan, share_of_node
-from firstword.scheduling.routing import backlog_s
-from firstword.server.access import Access
-from firstword.server.app import create_app
-from firstword.server.metrics import Metrics
-from firstword.server.service import Service
+from firstword.cluster.plan import FleetConfig, share_of_node
+from firstword.serving.assembly import build_runtime
+from firstword.serving.scheduling.routing import backlog_s
+from firstword.serving.server.access import Access
+from firstword.serving.server.app import create_app
+from firstword.serving.server.live import Live
+from firstword.serving.server.metrics import Metrics
+from firstword.serving.server.service import Service
 from firstword.settings import Settings
-from firstword.web.live import Live
+from firstword.tools.web.routes import page_routes
 
 
 class _Vouched(Access):
@@ -39,13 +40,15 @@ class _Vouched(Access):
 class Replica:
     """Ray Serve sends it nothing until the constructor has returned, and then it is warm."""
 
-    async def __init__(self, plan: Plan) -> None:  # type: ignore[misc]
+    async def __init__(self, plan: FleetConfig) -> None:  # type: ignore[misc]
         listen_only_where_the_node_does()
         self._held, self._numbers, self._outbox = ExitStack(), count(), Outbox()
         await asyncio.to_thread(self._load, plan)
         sys.setswitchinterval(0.0005)  # How long the engine may wait for the GIL after a step.
 
-    async def answer(self, _: None, parcel: Parcel, salt: bytes | None) -> AsyncIterator[Frame]:
+    async def answer(
+        self, _: None, parcel: ForwardedRequest, salt: bytes | None
+    ) -> AsyncIterator[Frame]:
         """`salt` is that of the gateway's log, if it keeps one."""
         async with aclosing(frames(self._app, parcel)) as reply:
             sent = 0
@@ -58,8 +61,8 @@ class Replica:
                 sent += 1
                 yield frame
 
-    async def census(self, _: None, salt: bytes | None) -> Census:
-        return Census(
+    async def census(self, _: None, salt: bytes | None) -> ReplicaStatus:
+        return ReplicaStatus(
             replica=serve.get_replica_context().replica_id.unique_id,
             description=self._description,
             metrics=self._metrics.render().decode(),
@@ -79,10 +82,10 @@ class Replica:
     def __del__(self) -> None:
         self._held.close()
 
-    def _load(self, plan: Plan) -> None:
+    def _load(self, plan: FleetConfig) -> None:
         settings = self._own_settings(plan)
         self._runtime = runtime = build_runtime(settings)
-        self._held.callback(runtime.loop.close)
+        self._held.callback(runtime.close)
         pinned = [f"Pinned a prompt of {runtime.pin(prompt)} tokens." for prompt in plan.warm]
         self._metrics = Metrics(settings.model, runtime.loop.scheduler)
         service = Service(
@@ -91,7 +94,9 @@ class Replica:
             self._outbox,
             hint_across_callers=plan.share_miss_hints or plan.access.private,
         )
-        self._app = create_app(service, _Vouched(plan.access.key_digests))
+        self._app = create_app(
+            service, _Vouched(plan.access.key_digests), page_routes(Live(runtime, ()))
+        )
         report = self._report()
         self._description = [
             f"{runtime.checkpoint.name}: {runtime.description}",
@@ -101,7 +106,7 @@ class Replica:
             *pinned,
         ]
 
-    def _own_settings(self, plan: Plan) -> Settings:
+    def _own_settings(self, plan: FleetConfig) -> Settings:
         cores = cpus_by_node()[ray.get_runtime_context().get_node_id()]
         threads = plan.settings.threads or 1
         # Ray counts hyperthreads as CPUs, and a second thread on a core gains nothing.

@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from firstword.cluster.messages import Report
-from firstword.cluster.outline import Outline
-from firstword.cluster.roster import Booking, Reports, Roster
+from firstword.cluster.prefix_hashes import PrefixHashes
+from firstword.cluster.routing_table import Booking, Reports, RoutingTable
 
 
 class Ticket(ABC):
@@ -24,7 +24,7 @@ class Ticket(ABC):
 class EarliestTicket(Ticket):
     """To the replica with the earliest first token."""
 
-    def __init__(self, roster: Roster, outline: Outline) -> None:
+    def __init__(self, roster: RoutingTable, outline: PrefixHashes) -> None:
         self._roster, self._outline = roster, outline
         self._booking: Booking | None = None
         self._tried: set[str] = set()

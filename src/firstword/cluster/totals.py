@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-from firstword.cluster.messages import Census
+from firstword.cluster.messages import ReplicaStatus
 
 _Series = tuple[str, str, tuple[tuple[str, str], ...]]  # Its family, its name and its labels.
 _REMEMBERED_REPLICAS = 1024  # One that misses a census must not be counted anew at the next.
@@ -23,7 +23,7 @@ class Totals(Collector):
         self._values: dict[_Series, float] = {}
         self._counted: dict[str, dict[_Series, float]] = {}  # By replica, the latest last.
 
-    def render(self, censuses: Sequence[Census]) -> bytes:
+    def render(self, censuses: Sequence[ReplicaStatus]) -> bytes:
         self._replicas = len(censuses)
         for series in self._values:
             if self._families[series[0]].type == "gauge":
@@ -48,7 +48,7 @@ class Totals(Collector):
             own.add_metric([self._model], value)
             yield own
 
-    def _add(self, census: Census) -> None:
+    def _add(self, census: ReplicaStatus) -> None:
         counted = self._counted[census.replica] = self._counted.pop(census.replica, {})
         for family in text_string_to_metric_families(census.metrics):
             if family.name.endswith("_created"):

@@ -3,11 +3,11 @@ import json
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from firstword.explain.audit.accounts import Auditor, Tariff
-from firstword.explain.audit.parts import Part
-from firstword.explain.audit.requests import Request, Said, read_prompt_file
-from firstword.explain.audit.tidying import Waste
-from firstword.explain.cache_misses import Cause
+from firstword.serving.server.cache_misses import Cause
+from firstword.tools.explain.audit.accounts import Auditor, Tariff
+from firstword.tools.explain.audit.parts import PromptPart
+from firstword.tools.explain.audit.requests import AuditedRequest, Said, read_prompt_file
+from firstword.tools.explain.audit.tidying import Waste
 
 TARIFF = Tariff(lambda start, end: 2.0 * (end - start), input_price=10e6, cached_price=1e6)
 
@@ -18,7 +18,7 @@ def words(stem, count):
 
 def request(system, *turns, tools=()):
     said = (Said(("user", "assistant")[index % 2], text) for index, text in enumerate(turns))
-    return Request((Said("system", system), *said), tuple(tools))
+    return AuditedRequest((Said("system", system), *said), tuple(tools))
 
 
 def audit(*requests):
@@ -39,12 +39,12 @@ def test_each_part_is_counted_apart():
     last = f"{words('Doc', 100)}\n\nWhat is it?"
     found = audit(request(system, "Hello there", "Hi", last, tools=[words("Tool", 30)]))
     assert tokens_by_part(found) == {
-        Part.SYSTEM: 15,
-        Part.TOOLS: 30,
-        Part.EXAMPLES: 20,
-        Part.HISTORY: 3,
-        Part.CONTEXT: 100,
-        Part.QUESTION: 3,
+        PromptPart.SYSTEM: 15,
+        PromptPart.TOOLS: 30,
+        PromptPart.EXAMPLES: 20,
+        PromptPart.HISTORY: 3,
+        PromptPart.CONTEXT: 100,
+        PromptPart.QUESTION: 3,
     }
     assert (found.total.cold.ms, found.total.cold.money) == (342, 1710)
 
@@ -52,8 +52,16 @@ def test_each_part_is_counted_apart():
 def test_turns_that_open_different_questions_are_examples_and_a_growing_chat_is_history():
     shots = audit(*(request("S", "One?", "Yes.", asked) for asked in ("Two?", "Three?")))
     chat = audit(request("S", "A?", "B.", "C?"), request("S", "A?", "B.", "C?", "D.", "E?"))
-    assert tokens_by_part(shots) == {Part.SYSTEM: 1, Part.EXAMPLES: 2, Part.QUESTION: 1}
-    assert tokens_by_part(chat) == {Part.SYSTEM: 1, Part.HISTORY: 3, Part.QUESTION: 1}
+    assert tokens_by_part(shots) == {
+        PromptPart.SYSTEM: 1,
+        PromptPart.EXAMPLES: 2,
+        PromptPart.QUESTION: 1,
+    }
+    assert tokens_by_part(chat) == {
+        PromptPart.SYSTEM: 1,
+        PromptPart.HISTORY: 3,
+        PromptPart.QUESTION: 1,
+    }
     assert chat.breaks == []
 
 
@@ -80,7 +88,7 @@ def test_the_saving_is_what_moving_the_changing_text_really_saves(line, cause):
     [found] = before.breaks
     assert (found.cause, found.part, found.example, found.requests) == (
         cause,
-        Part.SYSTEM,
+        PromptPart.SYSTEM,
         lines[1],
         4,
     )

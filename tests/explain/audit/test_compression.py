@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from firstword.explain.audit.compression import compress
+from firstword.tools.explain.audit.compression import compress
 
 RULE = "Never promise a delivery date that the order does not show."
 FACTS = [f"The {animal} sleeps in the barn." for animal in ("cow", "pig", "hen", "ram", "cat")]

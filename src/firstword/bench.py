@@ -1,0 +1,10 @@
+"""Time the first token of any endpoint. The names in `__all__` are public."""
+
+from firstword.records.summary import Target
+from firstword.tools.bench.endpoint import Endpoint, Prices
+from firstword.tools.bench.output.data import as_json
+from firstword.tools.bench.plan import Load, Traffic
+from firstword.tools.bench.results import Results
+from firstword.tools.bench.session import bench
+
+__all__ = ["Endpoint", "Load", "Prices", "Results", "Target", "Traffic", "as_json", "bench"]

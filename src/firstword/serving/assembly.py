@@ -1,0 +1,161 @@
+"""Picks the concrete parts that the settings ask for, and joins them into a warm runtime."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+from firstword import machine
+from firstword.errors import FirstwordError, InvalidRequest
+from firstword.serving.backends import Backend, Started
+from firstword.serving.backends.choice import OnTorch, choose
+from firstword.serving.backends.cpu.backend import CpuBackend
+from firstword.serving.backends.cpu.balancing import sample_prompts
+from firstword.serving.backends.cpu.layout import packed_size_bytes
+from firstword.serving.backends.cpu.packed_file import PackedFile
+from firstword.serving.backends.cpu.sizing import size_cache
+from firstword.serving.backends.cpu.store import load_packed
+from firstword.serving.engine.calibration import calibrate
+from firstword.serving.engine.disk_cache import DiskCache
+from firstword.serving.engine.driver import Loop
+from firstword.serving.engine.page_files import PageFiles
+from firstword.serving.engine.rules import Rules
+from firstword.serving.engine.runtime import Runtime
+from firstword.serving.engine.speculation.drafter import Drafter
+from firstword.serving.engine.speculation.lookup import LookupDrafter
+from firstword.serving.engine.speculation.small_model import SmallModelDrafter, check_vocabularies
+from firstword.serving.models.checkpoint import Checkpoint
+from firstword.serving.models.loading import load_checkpoint
+from firstword.serving.scheduling.request import Targets
+from firstword.serving.text.chat import ChatTemplate, Conversation
+from firstword.serving.text.vocabulary import Vocabulary
+from firstword.settings import CUDA_STEP_TOKENS, Precision, Settings
+from firstword.units import format_size
+
+Report = Callable[[float], None]  # Told the share of the packing that is done, if any is needed.
+
+
+@dataclass(frozen=True, slots=True)
+class _Model:
+    checkpoint: Checkpoint
+    vocabulary: Vocabulary
+    template: ChatTemplate | None
+
+    @classmethod
+    def load(cls, name: str, max_context: int | None) -> Self:
+        checkpoint = load_checkpoint(name, max_context)
+        vocabulary, source = Vocabulary(checkpoint.tokenizer), checkpoint.chat_template
+        template = ChatTemplate(source, checkpoint.named_tokens, vocabulary) if source else None
+        return cls(checkpoint, vocabulary, template)
+
+
+def build_runtime(settings: Settings, report: Report = lambda _: None) -> Runtime:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # The cores are for the kernels.
+    choice = choose(settings)
+    if isinstance(choice, OnTorch) and choice.device.startswith("cuda"):
+        settings = settings.with_step_tokens(CUDA_STEP_TOKENS)
+    model = _Model.load(settings.model, settings.max_context)
+    small = _load_draft_model(settings, model.checkpoint)
+    models = [model, small] if small else [model]
+    if isinstance(choice, OnTorch):
+        from firstword.serving.backends.torch.start import start_on_torch
+
+        started = start_on_torch([m.checkpoint for m in models], choice, settings)
+    else:
+        started = _start_on_cpu(models, choice.precision, settings, report)
+    backend = started.backends[0]
+    drafters: list[Drafter] = [LookupDrafter()]
+    if small:
+        drafting = started.backends[1]
+        tokens = min(m.checkpoint.architecture.vocabulary_size for m in models)
+        drafter = SmallModelDrafter(drafting, calibrate(drafting), tokens)
+        drafters = [LookupDrafter(rival=drafter.rate), drafter]
+    rules = Rules.of(settings)
+    scheduler = rules.scheduler(backend.pages, backend.page_tokens, calibrate(backend))
+    return Runtime(
+        checkpoint=model.checkpoint,
+        vocabulary=model.vocabulary,
+        template=model.template,
+        loop=Loop(scheduler, backend, _disk_cache(settings, backend), drafters, rules.speculates),
+        context_tokens=started.context_tokens,
+        targets=Targets(settings.ttft_s, settings.tpot_s),
+        description=backend.description,
+        notes=started.notes,
+    )
+
+
+def pack(
+    checkpoint: Checkpoint,
+    vocabulary: Vocabulary,
+    template: ChatTemplate | None,
+    precision: Precision,
+    threads: int,
+    report: Report = lambda _: None,
+) -> PackedFile:
+    def as_text(text: str) -> Sequence[int]:
+        tokens = vocabulary.encode(text, add_start=True)
+        return [token for token in tokens if token < checkpoint.architecture.vocabulary_size]
+
+    def as_chat(text: str) -> Sequence[int]:
+        with suppress(InvalidRequest):
+            if template:
+                return as_text(template.render(Conversation([{"role": "user", "content": text}])))
+        return as_text(text)
+
+    folder = machine.home() / "packed"
+    return load_packed(
+        folder, checkpoint, precision, lambda: sample_prompts(as_text, as_chat), threads, report
+    )
+
+
+def _start_on_cpu(
+    models: Sequence[_Model], wanted: Precision, settings: Settings, report: Report
+) -> Started:
+    precisions: list[Precision] = [wanted, "q8"]  # The second is for drafting.
+    sized = [(m.checkpoint.architecture, p) for m, p in zip(models, precisions, strict=False)]
+    pages, context_tokens = size_cache(sized, settings)
+    threads = settings.threads or machine.usable_cores()
+    backends, notes = [], list[str]()
+    for model, (architecture, precision) in zip(models, sized, strict=True):
+        packed = pack(
+            model.checkpoint, model.vocabulary, model.template, precision, threads, report
+        )
+        backends.append(
+            CpuBackend(
+                architecture, packed, precision, pages, threads, tile_tokens=settings.tile_tokens
+            )
+        )
+        if model is models[0] and precision == "q8":
+            notes += _memory_notes(model, packed)
+    return Started(backends, context_tokens, notes)
+
+
+def _load_draft_model(settings: Settings, target: Checkpoint) -> _Model | None:
+    if settings.draft_model is None:
+        return None
+    if settings.speculate == "off":
+        raise FirstwordError("--draft-model has no use with --speculate off. Drop one of them.")
+    model = _Model.load(settings.draft_model, None)
+    check_vocabularies(target, model.checkpoint)
+    return model
+
+
+def _memory_notes(model: _Model, packed: PackedFile) -> Iterator[str]:
+    file_bytes = sum(path.stat().st_size for path in model.checkpoint.weights.paths)
+    if packed.size_bytes > file_bytes:
+        tied = "embedding" not in packed.arrays
+        smaller_bytes = packed_size_bytes(model.checkpoint.architecture, "q4", tied=tied)
+        yield (
+            f"The weights take {format_size(packed.size_bytes)} as q8, more than their file's "
+            f"{format_size(file_bytes)}. --precision q4 takes {format_size(smaller_bytes)}."
+        )
+
+
+def _disk_cache(settings: Settings, backend: Backend) -> DiskCache | None:
+    if settings.cache_dir is None:
+        return None
+    files = PageFiles(
+        settings.cache_dir, settings.cache_dir_bytes, backend.fingerprint, backend.page_bytes
+    )
+    return DiskCache(files, backend)

@@ -1,0 +1,33 @@
+"""A backend owns the weights and the bytes of the KV cache, and runs steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from firstword.serving.scheduling.step import Step, StepResult
+
+
+class Backend(Protocol):
+    pages: int
+    page_tokens: int
+    page_bytes: int
+    description: str  # For people: the precision, the instruction set and so on.
+    fingerprint: str  # Backends with the same one write the same bytes for the same tokens.
+
+    def run(self, step: Step) -> StepResult | None:
+        """None if the step was abandoned. Its pages then hold nothing new but the copies."""
+
+    def set_interrupt(self, hurry: bool) -> None:
+        """While this is set, abandonable steps end early. Any thread may call it."""
+
+    def export_page(self, page: int) -> bytes:
+        """Any thread may call it, also while a step runs."""
+
+    def import_page(self, page: int, content: bytes | memoryview) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    backends: Sequence[Backend]  # The model's, then its draft model's, with the same page numbers.
+    context_tokens: int
+    notes: Sequence[str] = ()  # What a user should know at start.

@@ -1,0 +1,61 @@
+"""Which matrices the kernels want, of which weights, and in which format."""
+
+from dataclasses import dataclass
+
+from firstword.serving.backends.cpu._native import PANEL_ROWS, Format, packed_bytes
+from firstword.serving.models.architecture import Architecture
+from firstword.settings import Precision
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    name: str
+    parts: tuple[str, ...]  # Weights, one after the other.
+    rows: int
+    columns: int
+    format: Format
+    input: str  # Matrices with the same input share its encoding.
+    interleaved: bool = False  # The parts alternate, a panel at a time.
+
+
+def matrices(architecture: Architecture, precision: Precision, *, tied: bool) -> list[Matrix]:
+    """If the embedding is `tied` to the head, tokens are looked up in the head."""
+    shapes = architecture.weight_shapes()
+
+    def matrix(name: str, *parts: str, reads: str = "", interleaved: bool = False) -> Matrix:
+        parts = parts or (name,)
+        unit = PANEL_ROWS if interleaved else 1
+        rows = sum(round_up(shapes[part][0], unit) for part in parts)
+        form = _format(name, precision, len(architecture.layers))
+        return Matrix(name, parts, rows, shapes[parts[0]][1], form, reads or name, interleaved)
+
+    found = []
+    for layer in (f"layers.{index}." for index in range(len(architecture.layers))):
+        found += [
+            matrix(layer + "query_key", layer + "query", layer + "key"),
+            matrix(layer + "value", reads=layer + "query_key"),
+            matrix(layer + "attention_output"),
+            matrix(layer + "gate_up", layer + "gate", layer + "up", interleaved=True),
+            matrix(layer + "down"),
+        ]
+    return [*found, matrix("head")] if tied else [*found, matrix("head"), matrix("embedding")]
+
+
+def _format(name: str, precision: Precision, layers: int) -> Format:
+    """In q4, the few matrices whose rounding hurts most keep 8 bits."""
+    if precision != "q4":
+        return Format[precision]
+    ends = (0, 1, layers - 1)
+    delicate = name.endswith(("embedding", "head", "value")) or name in [
+        f"layers.{i}.down" for i in ends
+    ]
+    return Format.q8 if delicate else Format.q4
+
+
+def packed_size_bytes(architecture: Architecture, precision: Precision, *, tied: bool) -> int:
+    layout = matrices(architecture, precision, tied=tied)
+    return sum(packed_bytes(matrix.format, matrix.rows, matrix.columns) for matrix in layout)
+
+
+def round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit

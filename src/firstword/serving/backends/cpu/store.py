@@ -1,0 +1,95 @@
+"""Keeps packed weights in the user's cache folder, and makes them when they are not there."""
+
+import fcntl
+import hashlib
+import logging
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from tempfile import TemporaryFile
+
+from firstword.errors import FirstwordError
+from firstword.serving.backends.cpu.balancing import find_balances
+from firstword.serving.backends.cpu.packed_file import PackedFile, map_packed, read_packed
+from firstword.serving.backends.cpu.packing import Packer
+from firstword.serving.models.checkpoint import Checkpoint
+from firstword.settings import Precision
+
+LAYOUT_VERSION = 1  # Raise it with any change to what packing writes.
+
+
+def packed_path(folder: Path, checkpoint: Checkpoint, precision: Precision) -> Path:
+    """Its last part changes with anything that the content depends on: a stale file is not read."""
+    paths = checkpoint.weights.paths
+    sources = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    state = (LAYOUT_VERSION, sources, checkpoint.architecture.weight_shapes())
+    label = re.sub(r"[^\w.-]", "_", Path(checkpoint.name).name)[:80]
+    return folder / f"{label}-{precision}-{_digest(sources[0][0])}-{_digest(state)}.packed"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
+
+
+def load_packed(
+    folder: Path,
+    checkpoint: Checkpoint,
+    precision: Precision,
+    prompts: Callable[[], Sequence[Sequence[int]]],
+    threads: int,
+    report: Callable[[float], None],
+) -> PackedFile:
+    path = packed_path(folder, checkpoint, precision)
+    if packed := read_packed(path):
+        return packed
+    unfinished = path.with_suffix(".unfinished")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if packed := read_packed(path):  # Another process has just made it.
+                return packed
+            if path.exists():
+                logging.getLogger(__name__).warning("%s is damaged, and is packed again.", path)
+            for stale in folder.glob(f"{path.name.rpartition('-')[0]}-*"):
+                stale.unlink()
+            try:
+                _pack(unfinished, checkpoint, precision, prompts(), threads, report)
+                unfinished.replace(path)
+            finally:
+                unfinished.unlink(missing_ok=True)
+            with path.open("rb") as file:
+                return map_packed(file)
+    except OSError as error:
+        raise FirstwordError(
+            f"Cannot write packed weights to {folder}: {error.strerror}. "
+            "Set FIRSTWORD_HOME to a folder with room."
+        ) from None
+
+
+def _pack(
+    path: Path,
+    checkpoint: Checkpoint,
+    precision: Precision,
+    prompts: Sequence[Sequence[int]],
+    threads: int,
+    report: Callable[[float], None],
+) -> None:
+    with checkpoint.weights.open() as weights, path.open("wb") as file:
+        report(0)
+        packer = Packer(checkpoint.architecture, weights, threads)
+        if precision == "f32":
+            packer.write(file, precision, {}, report)
+        else:
+            with TemporaryFile(dir=path.parent) as trial:
+                packer.write(trial, "q8", {}, lambda share: report(0.4 * share))
+                balances = find_balances(
+                    checkpoint.architecture,
+                    map_packed(trial),
+                    packer.column_energies,
+                    prompts,
+                    threads,
+                )
+            packer.write(file, precision, balances, lambda share: report(0.5 + 0.5 * share))
+        os.fsync(file.fileno())

@@ -1,0 +1,83 @@
+"""Finds the fastest tiling of attention for a size of pass, by trying each on the device."""
+
+import math
+from collections.abc import Sequence
+from time import perf_counter
+
+import torch
+
+from firstword.errors import FirstwordError
+from firstword.serving.backends.torch.batch import Batch
+from firstword.serving.backends.torch.devices import wait_for
+from firstword.serving.backends.torch.graphs import Record, Work
+from firstword.serving.backends.torch.kernels import TooLarge
+from firstword.serving.backends.torch.passes import PassLimits
+from firstword.serving.backends.torch.tiling import Tiling, pages_for
+from firstword.serving.backends.torch.transformer import Transformer
+from firstword.serving.scheduling.step import Segment
+
+_USUAL_CONTEXT_TOKENS = 2048
+_LAYERS = 8  # Enough for the kernels' time to outweigh that of launching a graph.
+_ATTEMPTS = 3
+
+
+def fastest_tiling(
+    tilings: Sequence[Tiling],
+    size: int,
+    transformer: Transformer,
+    capacity: PassLimits,
+    record: Record,
+) -> Tiling:
+    """It only reads the pool."""
+    if len(tilings) == 1:
+        return tilings[0]
+    model, device, layers = transformer.model, transformer.device, transformer.pool.layers
+    queries = torch.ones(size, model.heads, model.head_size, dtype=transformer.dtype, device=device)
+    trials = _trials(size, capacity, pages=layers.shape[1])
+
+    def time_s(tiling: Tiling) -> float:
+        batch = Batch(size, tiling, capacity, device)
+
+        def attend() -> None:
+            for pages, layer in zip(layers[:_LAYERS], model.layers, strict=False):
+                transformer.kernels.attend(
+                    queries, pages, batch, model.attention_scale, layer.window
+                )
+
+        try:
+            replay, total_s = record(attend), 0.0
+            for segments in trials:
+                batch.load(segments)
+                total_s += min(_time_s(replay, device) for _ in range(_ATTEMPTS))
+        except TooLarge:
+            return math.inf
+        return total_s
+
+    times_s = {tiling: time_s(tiling) for tiling in tilings}
+    if min(times_s.values()) == math.inf:
+        raise FirstwordError(
+            f"The device {device} has too little shared memory for this model's attention. "
+            "Use a 16-bit --precision, or --backend cpu."
+        )
+    return min(times_s, key=times_s.__getitem__)
+
+
+def _trials(size: int, capacity: PassLimits, pages: int) -> list[list[Segment]]:
+    """A chunk of a prompt alone, and one among as many streams as fit."""
+
+    def segment(number: int, count: int) -> Segment:
+        start = max(0, min(_USUAL_CONTEXT_TOKENS, capacity.context_tokens - count))
+        needed = pages_for(start + count)
+        own = [page % pages for page in range(number * needed, (number + 1) * needed)]
+        return Segment(number, start, [0] * count, own)
+
+    streams = [segment(number, 1) for number in range(1, min(size, capacity.segments))]
+    return [[segment(0, size)], [segment(0, size - len(streams)), *streams]]
+
+
+def _time_s(work: Work, device: torch.device) -> float:
+    wait_for(device)
+    began_s = perf_counter()
+    work()
+    wait_for(device)
+    return perf_counter() - began_s

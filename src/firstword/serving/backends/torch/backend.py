@@ -1,0 +1,88 @@
+"""Runs each step as a replayed forward pass, and samples from it."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate, islice
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from firstword.serving.backends.torch.buckets import Buckets
+from firstword.serving.backends.torch.checks import check_step
+from firstword.serving.backends.torch.devices import upload, wait_for, working_on
+from firstword.serving.backends.torch.passes import PassLimits, split_into_passes
+from firstword.serving.backends.torch.pool import page_bytes
+from firstword.serving.backends.torch.sampler import MOST_DRAWS, Sampler
+from firstword.serving.backends.torch.tiling import PAGE_TOKENS
+from firstword.serving.backends.torch.transformer import Transformer
+from firstword.serving.scheduling.step import Sample, Segment, Step, StepResult
+
+# A graph cannot be stopped halfway, so a step that may be abandoned runs in passes of this size.
+_ABANDONABLE_TOKENS = 512
+
+
+class TorchBackend:
+    def __init__(
+        self,
+        transformer: Transformer,
+        buckets: Buckets,
+        capacity: PassLimits,
+        description: str,
+        fingerprint: str,
+    ) -> None:
+        self.pages = transformer.pool.layers.shape[1]
+        self.page_tokens = PAGE_TOKENS
+        self.page_bytes = page_bytes(transformer.model, transformer.dtype)
+        self.description, self.fingerprint = description, fingerprint
+        self._transformer, self._buckets, self._capacity = transformer, buckets, capacity
+        self._device, self._pool = transformer.device, transformer.pool
+        self._sampler = Sampler(transformer.kernels, self._device)
+        self._hurry = False
+        self._lock = threading.Lock()  # mps takes work from one thread at a time.
+
+    def run(self, step: Step, logits: NDArray[np.float32] | None = None) -> StepResult | None:
+        """`logits`, if given, receives a row for each draw."""
+        check_step(step, self._transformer.model.vocabulary_size, self.pages)
+        capacity = self._capacity
+        if step.abandonable:
+            capacity = replace(capacity, tokens=min(capacity.tokens, _ABANDONABLE_TOKENS))
+        samples: list[Sample] = []
+        with self._lock, working_on(self._device):
+            for copy in step.copies:
+                self._pool.copy(copy.source, copy.destination)
+            for segments in split_into_passes(step.segments, capacity):
+                if step.abandonable and self._hurry:
+                    return None
+                samples += self._pass(segments, None if logits is None else logits[len(samples) :])
+        in_order = iter(samples)
+        return StepResult([list(islice(in_order, len(s.draws))) for s in step.segments])
+
+    def set_interrupt(self, hurry: bool) -> None:
+        self._hurry = hurry
+
+    def export_page(self, page: int) -> bytes:
+        with self._lock, working_on(self._device):
+            return self._pool.read(page)
+
+    def import_page(self, page: int, content: bytes | memoryview) -> None:
+        with self._lock, working_on(self._device):
+            self._pool.write(page, content)
+
+    def _pass(
+        self, segments: Sequence[Segment], copied: NDArray[np.float32] | None
+    ) -> Iterator[Sample]:
+        states = self._buckets.read(segments)
+        draws = [draw for segment in segments for draw in segment.draws]
+        ends = zip(segments, accumulate(len(segment.tokens) for segment in segments), strict=True)
+        rows = [row for segment, end in ends for row in range(end - len(segment.draws), end)]
+        for first in range(0, len(draws), MOST_DRAWS):
+            some = slice(first, min(first + MOST_DRAWS, len(draws)))
+            logits = self._transformer.logits(
+                states[upload(torch.tensor(rows[some]), self._device)]
+            )
+            if copied is not None:
+                copied[some] = logits.cpu().numpy()
+            yield from self._sampler.sample(logits, draws[some])
+        wait_for(self._device)  # Even with nothing to sample: the cost model learns from the time.

@@ -1,0 +1,31 @@
+"""A wrong index on a GPU overwrites others' pages or ends the process, so none gets there."""
+
+from collections.abc import Collection
+
+from firstword.serving.backends.torch.tiling import pages_for
+from firstword.serving.scheduling.step import Step
+
+
+def check_step(step: Step, vocabulary_size: int, pages: int) -> None:
+    for segment in step.segments:
+        count = len(segment.tokens)
+        _require(segment.start >= 0 and count > 0, "a segment is empty")
+        _require(len(segment.draws) <= count, "too many outputs")
+        _require(
+            pages_for(segment.start + count) <= len(segment.pages), "a segment has too few pages"
+        )
+        _require(_all_under(segment.pages, pages), "a page is outside the pool")
+        _require(_all_under(segment.tokens, vocabulary_size), "unknown token")
+        for draw in segment.draws:
+            named = [*draw.adjustments, *draw.repeated, draw.given or 0]
+            _require(_all_under(named, vocabulary_size), "unknown token")
+            _require(not draw.mask or 8 * len(draw.mask) >= vocabulary_size, "a mask is too short")
+
+
+def _all_under(numbers: Collection[int], limit: int) -> bool:
+    return min(numbers) >= 0 and max(numbers) < limit
+
+
+def _require(condition: bool, fault: str) -> None:
+    if not condition:
+        raise ValueError(fault)

@@ -1,0 +1,53 @@
+"""A graph has fixed shapes, so a step runs as passes that are each padded to a bucket's size."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from firstword.serving.scheduling.step import Segment
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PassLimits:
+    """Of one pass."""
+
+    tokens: int
+    segments: int
+    context_tokens: int
+
+
+def bucket_sizes(most_tokens: int) -> list[int]:
+    """Padding is nearly free while weights bound a pass. From 256 on, it adds an eighth at most."""
+    sizes = [1]
+    while (size := sizes[-1]) < most_tokens:
+        eighth = (1 << size.bit_length()) // 16
+        sizes.append(min(size + min(size, max(32, eighth)), most_tokens))
+    return sizes
+
+
+def split_into_passes(segments: Sequence[Segment], capacity: PassLimits) -> Iterator[list[Segment]]:
+    """Tokens and draws keep their order. The scheduler's steps fit in one pass."""
+    taken: list[Segment] = []
+    room = capacity.tokens
+    for segment in segments:
+        while True:
+            if not room or len(taken) == capacity.segments:
+                yield taken
+                taken, room = [], capacity.tokens
+            if len(segment.tokens) <= room:
+                break
+            head, segment = _cut(segment, room)
+            taken.append(head)
+            room = 0
+        taken.append(segment)
+        room -= len(segment.tokens)
+    if taken:
+        yield taken
+
+
+def _cut(segment: Segment, count: int) -> tuple[Segment, Segment]:
+    tokens, draws = segment.tokens, segment.draws
+    early = max(0, len(draws) - (len(tokens) - count))
+    return (
+        replace(segment, tokens=tokens[:count], draws=draws[:early]),
+        replace(segment, start=segment.start + count, tokens=tokens[count:], draws=draws[early:]),
+    )

@@ -1,0 +1,33 @@
+"""Runs once whatever a request can ask for outside the graphs.
+
+Triton compiles a kernel and CUDA loads one on first use, and PyTorch keeps the memory that it once
+needed. So after this, no request pays for the first two or runs short of the third.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from firstword.serving.backends import Backend
+from firstword.serving.backends.torch.sampler import MOST_DRAWS
+from firstword.serving.backends.torch.tiling import pages_for
+from firstword.serving.scheduling.sampling import Sampling
+from firstword.serving.scheduling.step import Draw, PageCopy, Segment, Step
+
+
+def rehearse(backend: Backend, vocabulary_size: int) -> None:
+    """It writes to the first page and the last.
+
+    Each thread needs a cuBLAS handle and workspace of its own, and PyTorch passes on those of a
+    thread that has ended. So this runs on such a thread, and the engine's finds them made.
+    """
+    with ThreadPoolExecutor(1, "rehearsal") as thread:
+        thread.submit(_run_everything, backend, vocabulary_size).result()
+
+
+def _run_everything(backend: Backend, vocabulary_size: int) -> None:
+    everything = Sampling(top_k=2, top_p=0.5, repetition_penalty=2, top_logprobs=1)
+    hardest = Draw(everything, 0, {0: 1.0}, [0], b"\xff" * vocabulary_size)
+    for count in range(MOST_DRAWS, 0, -1):  # cuBLAS picks the head's kernel by the count of rows.
+        for draw in (hardest, Draw(Sampling(), 0, given=0)):
+            backend.run(Step([Segment(0, 0, [0] * count, [0] * pages_for(count), [draw] * count)]))
+    backend.run(Step([], [PageCopy(0, backend.pages - 1)]))
+    backend.import_page(0, backend.export_page(0))

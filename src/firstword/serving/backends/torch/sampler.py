@@ -1,0 +1,121 @@
+"""The rule of `scheduling/sampling.py`, on the device. Only tokens and logprobs come back.
+
+It needs no graph: nothing here waits for the device until the end, so the host queues it all while
+the forward pass still runs. That lets a pass skip the stages that none of its draws asks for.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from firstword.serving.backends.torch.devices import upload
+from firstword.serving.backends.torch.kernels import Kernels
+from firstword.serving.scheduling.sampling import Sampling
+from firstword.serving.scheduling.step import Draw, Sample
+
+MOST_DRAWS = 64  # At a time. It bounds the memory that scoring a long prompt takes.
+_COLDEST = 1e-6
+
+
+class Sampler:
+    def __init__(self, kernels: Kernels, device: torch.device) -> None:
+        self._kernels, self._device = kernels, device
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Sample]:
+        """`logits` has a row for each draw, and is overwritten."""
+        wanted = [draw.sampling.top_logprobs for draw in draws]
+        logprobs = logits.log_softmax(1) if any(count is not None for count in wanted) else None
+        self._adjust(logits, draws)
+        self._penalize_repeats(logits, draws)
+        self._mask(logits, draws)
+        tokens = self._choose(logits, draws)
+        if logprobs is None:
+            return [Sample(token) for token in tokens.tolist()]
+        own = logprobs.gather(1, tokens[:, None])[:, 0]
+        rivals = _best_few(logprobs, max(count or 0 for count in wanted))
+        return [
+            Sample(token) if count is None else Sample(token, logprob, best[:count])
+            for token, logprob, best, count in zip(
+                tokens.tolist(), own.tolist(), rivals, wanted, strict=True
+            )
+        ]
+
+    def _adjust(self, scores: Tensor, draws: Sequence[Draw]) -> None:
+        if changes := [change for draw in draws for change in draw.adjustments.values()]:
+            places = self._places([list(draw.adjustments) for draw in draws])
+            scores[places] += self._floats(changes)
+
+    def _penalize_repeats(self, scores: Tensor, draws: Sequence[Draw]) -> None:
+        if any(draw.repeated for draw in draws):
+            rows, tokens = self._places([list(draw.repeated) for draw in draws])
+            penalties = self._floats([draw.sampling.repetition_penalty for draw in draws])[rows]
+            seen = scores[rows, tokens]
+            scores[rows, tokens] = torch.where(seen > 0, seen / penalties, seen * penalties)
+
+    def _mask(self, scores: Tensor, draws: Sequence[Draw]) -> None:
+        if any(draw.mask for draw in draws):
+            size_bytes = -(-scores.shape[1] // 8)
+            masks = [(draw.mask or b"\xff" * size_bytes)[:size_bytes] for draw in draws]
+            packed = torch.frombuffer(bytearray().join(masks), dtype=torch.uint8)
+            bits = torch.arange(8, dtype=torch.uint8, device=self._device)
+            allowed = upload(packed, self._device).view(len(draws), -1, 1) >> bits & 1
+            scores.masked_fill_(allowed.flatten(1)[:, : scores.shape[1]] == 0, -math.inf)
+
+    def _choose(self, scores: Tensor, draws: Sequence[Draw]) -> Tensor:
+        top, tokens = scores.max(1)  # The first among equals.
+        if hot := [row for row, draw in enumerate(draws) if _races(draw)]:
+            rows, samplings = self._integers(hot), [draws[row].sampling for row in hot]
+            temperatures = self._floats([sampling.temperature for sampling in samplings])
+            handicaps = (scores[rows] - top[rows, None]) / temperatures[:, None]
+            keys = np.array(
+                [draws[r].sampling.noise_key(draws[r].position) for r in hot], np.uint64
+            )
+            noise_keys = upload(torch.from_numpy(keys.view(np.int64)), self._device)
+            floors = self._floors(handicaps, samplings)
+            tokens[rows] = self._kernels.race(handicaps, floors, noise_keys)
+        if given := {row: draw.given for row, draw in enumerate(draws) if draw.given is not None}:
+            tokens[self._integers(list(given))] = self._integers(list(given.values()))
+        return tokens
+
+    def _floors(self, handicaps: Tensor, samplings: Sequence[Sampling]) -> Tensor:
+        """The least that passes the three filters, in rows whose best score is zero."""
+        floors = self._floats([math.log(s.min_p) if s.min_p > 0 else -math.inf for s in samplings])
+        if all(sampling.top_k <= 0 and sampling.top_p >= 1 for sampling in samplings):
+            return floors
+        size = handicaps.shape[1]
+        ranked = handicaps.sort(1, descending=True).values
+        last = self._integers([s.top_k - 1 if 0 < s.top_k < size else size - 1 for s in samplings])
+        kth = ranked.gather(1, last[:, None])
+        masses = ranked.exp().where(ranked >= kth, 0).cumsum(1)
+        shares = self._floats([s.top_p if s.top_p < 1 else math.inf for s in samplings])
+        # The best is always in, and so is each token after a sum that is still short.
+        short = (masses[:, :-1] < shares[:, None] * masses[:, -1:]).sum(1, keepdim=True)
+        return floors.maximum(kth.maximum(ranked.gather(1, short))[:, 0])
+
+    def _places(self, tokens_by_row: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
+        rows = np.repeat(np.arange(len(tokens_by_row)), [len(row) for row in tokens_by_row])
+        tokens = np.concatenate([np.array(row, np.int64) for row in tokens_by_row])
+        places = upload(torch.from_numpy(np.stack([rows, tokens])), self._device)
+        return places[0], places[1]
+
+    def _floats(self, values: Sequence[float]) -> Tensor:
+        return upload(torch.tensor(values, dtype=torch.float32), self._device)
+
+    def _integers(self, values: Sequence[int]) -> Tensor:
+        return upload(torch.tensor(values, dtype=torch.int64), self._device)
+
+
+def _races(draw: Draw) -> bool:
+    return draw.given is None and draw.sampling.temperature >= _COLDEST
+
+
+def _best_few(logprobs: Tensor, count: int) -> list[list[tuple[int, float]]]:
+    """The lower token comes first among equals, which 16-bit logits often are."""
+    if not count:
+        return [[] for _ in range(len(logprobs))]
+    values, tokens = logprobs.sort(dim=1, descending=True, stable=True)
+    rows = zip(tokens[:, :count].tolist(), values[:, :count].tolist(), strict=True)
+    return [list(zip(*row, strict=True)) for row in rows]

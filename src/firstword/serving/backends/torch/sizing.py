@@ -1,0 +1,85 @@
+"""Shares the device's free memory between the weights, a pass's work and the KV pool."""
+
+from collections.abc import Sequence
+
+import torch
+
+from firstword.errors import FirstwordError
+from firstword.serving.backends.torch.devices import free_bytes
+from firstword.serving.backends.torch.pool import page_bytes
+from firstword.serving.backends.torch.sampler import MOST_DRAWS
+from firstword.serving.backends.torch.tiling import pages_for
+from firstword.serving.backends.torch.weights import DTYPES, least_size_bytes
+from firstword.serving.models.architecture import Architecture
+from firstword.settings import Settings, TorchPrecision
+from firstword.units import format_size
+
+_LEAST_CONTEXT_TOKENS = 64
+_CUDA_BYTES = 10**9  # For each model: its graphs, the kernels' code and cuBLAS's workspaces.
+_LOGIT_BYTES = 80  # The sampler's copies of it, and a sort's indices and scratch space.
+_CUDA_SHARE = 0.95  # Of what is left. The allocator loses some to fragments.
+_SHARED_MEMORY_BYTES = 4 * 10**9  # The usual pool, where other programs live in the same memory.
+
+
+class Sizing:
+    """Models after the first draft for it, and have as many pages."""
+
+    def __init__(
+        self,
+        models: Sequence[Architecture],
+        precision: TorchPrecision,
+        device: torch.device,
+        settings: Settings,
+    ) -> None:
+        self._device, self._asked_bytes = device, settings.cache_bytes
+        self.wanted_tokens = settings.max_context or models[0].context_tokens
+        if self.wanted_tokens > models[0].context_tokens:
+            raise FirstwordError(
+                f"--max-context is {self.wanted_tokens}, and {settings.model} was made for at "
+                f"most {models[0].context_tokens} tokens."
+            )
+        dtype, tokens = DTYPES[precision], settings.step_tokens
+        self._weight_bytes = sum(least_size_bytes(model, precision) for model in models)
+        self._page_bytes = sum(page_bytes(model, dtype) for model in models)
+        self._work_bytes = sum(_work_bytes(model, tokens, dtype, device) for model in models)
+        least_tokens = settings.max_context or min(self.wanted_tokens, _LEAST_CONTEXT_TOKENS)
+        least_bytes = pages_for(least_tokens) * self._page_bytes
+        self._least_bytes = least_bytes if self._asked_bytes is None else self._asked_bytes
+        if self._least_bytes < least_bytes:
+            raise FirstwordError(
+                f"--cache-memory is {format_size(self._least_bytes)}, and a context of "
+                f"{least_tokens} tokens needs {format_size(least_bytes)}. Raise it."
+            )
+
+    def check_before_loading(self) -> None:
+        self._room_bytes(self._weight_bytes)
+
+    def pages_after_loading(self) -> int:
+        room_bytes = self._room_bytes(0)
+        if self._device.type == "cuda":
+            usual_bytes = int(_CUDA_SHARE * room_bytes)
+        else:
+            context_bytes = pages_for(self.wanted_tokens) * self._page_bytes
+            usual_bytes = min(room_bytes // 2, max(_SHARED_MEMORY_BYTES, context_bytes))
+        return (self._asked_bytes or max(usual_bytes, self._least_bytes)) // self._page_bytes
+
+    def _room_bytes(self, unloaded_bytes: int) -> int:
+        available_bytes = free_bytes(self._device)
+        room_bytes = available_bytes - unloaded_bytes - self._work_bytes
+        if room_bytes < self._least_bytes:
+            weights = f"the weights {format_size(unloaded_bytes)}, " if unloaded_bytes else ""
+            raise FirstwordError(
+                f"Too little memory on {self._device}: a step needs "
+                f"{format_size(self._work_bytes)}, {weights}and the cache "
+                f"{format_size(self._least_bytes)}, but {format_size(available_bytes)} is free. "
+                "Lower --cache-memory, --max-context or --precision, or choose a smaller model."
+            )
+        return room_bytes
+
+
+def _work_bytes(model: Architecture, tokens: int, dtype: torch.dtype, device: torch.device) -> int:
+    heads = 3 * model.heads + 2 * model.kv_heads
+    widths = 6 * model.hidden_size + heads * model.head_size + 3 * model.mlp_size
+    activation_bytes = 2 * tokens * widths * dtype.itemsize  # Inside the graphs, and before them.
+    sampling_bytes = MOST_DRAWS * model.vocabulary_size * _LOGIT_BYTES
+    return activation_bytes + sampling_bytes + (_CUDA_BYTES if device.type == "cuda" else 0)

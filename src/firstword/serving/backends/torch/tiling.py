@@ -1,0 +1,66 @@
+"""Cuts a pass's attention into tiles of about equal work, whatever mix of segments it has."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from firstword.serving.scheduling.step import Segment
+
+PAGE_TOKENS = 16
+MOST_PARTS = 64  # Of one tile. They are merged in a single load.
+_LEAST_PART_KEYS = 128
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tiling:
+    tokens: int  # The most in a tile.
+    parts: int = 0  # How many tiles would keep the device busy. Zero never splits keys.
+    keys: int = 64  # Read at a time.
+    warps: int = 4
+    stages: int = 2
+
+    def most_tiles(self, tokens: int, segments: int) -> int:
+        return min(tokens, tokens // self.tokens + segments) + self.parts
+
+
+class Tile(NamedTuple):
+    """Consecutive queries of one segment, against one of `parts` equal shares of their keys."""
+
+    row: int
+    tokens: int
+    position: int
+    first_page: int  # Where its segment's pages start in the page table.
+    part: int = 0
+    parts: int = 1
+
+    @property
+    def keys(self) -> int:
+        return self.position + self.tokens
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def plan_tiles(segments: Sequence[Segment], tiling: Tiling) -> list[Tile]:
+    """The longest come first, so none is left to run alone at the end.
+
+    A tile is split once it has two shares of all the keys. So the parts of split tiles lead the
+    list, and there are at most `tiling.parts` of them.
+    """
+    whole, row, first_page = [], 0, 0
+    for segment in segments:
+        count = len(segment.tokens)
+        for done in range(0, count, tiling.tokens):
+            tokens = min(tiling.tokens, count - done)
+            whole.append(Tile(row + done, tokens, segment.start + done, first_page))
+        row += count
+        first_page += pages_for(segment.start + count)
+    if not tiling.parts:
+        return whole
+    share = max(_LEAST_PART_KEYS, -(-sum(tile.keys for tile in whole) // tiling.parts))
+    tiles = []
+    for tile in sorted(whole, key=lambda tile: -tile.keys):
+        parts = min(max(1, tile.keys // share), MOST_PARTS)
+        tiles += [Tile(*tile[:4], part, parts) for part in range(parts)]
+    return tiles

@@ -1,0 +1,72 @@
+"""Reads a checkpoint from a GGUF file."""
+
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from firstword.serving.models.checkpoint import Checkpoint, GenerationDefaults
+from firstword.serving.models.config import Config
+from firstword.serving.models.families import identify
+from firstword.serving.models.gguf.reader import read_contents
+from firstword.serving.models.gguf.settings import as_config
+from firstword.serving.models.gguf.splits import split_names
+from firstword.serving.models.gguf.tokenizer import build_tokenizer
+from firstword.serving.models.gguf.weights import GgufFiles
+from firstword.serving.models.start_token import start_marker_of
+from firstword.serving.models.templates import one_template
+
+_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+
+# Most files name one end token where their model has several. The rest are known by their markers.
+_END_MARKERS = frozenset(
+    {"</s>", "<eos>", "<end_of_turn>", "<|end|>", "<|im_end|>", "<|endoftext|>"}
+    | {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"}
+)
+
+
+def read_gguf(path: Path, name: str, max_context: int | None) -> Checkpoint:
+    paths = tuple(path.with_name(part) for part in split_names(path.name))
+    contents = read_contents(paths)
+    metadata = contents.metadata
+    family, config = identify(as_config(contents), max_context)
+    architecture = family.describe(config)
+    tokenizer = build_tokenizer(metadata)
+    named_tokens = {
+        role: tokenizer.id_to_token(token) or ""
+        for role, key in _ROLES.items()
+        for token in architecture.known_tokens([_token(metadata, key)])
+    }
+    templates = {
+        "default": metadata.text("tokenizer.chat_template", ""),
+        "tool_use": metadata.text("tokenizer.chat_template.tool_use", ""),
+    }
+    return Checkpoint(
+        name=name,
+        architecture=architecture,
+        weights=GgufFiles(paths, architecture),
+        tokenizer=tokenizer,
+        chat_template=one_template(templates, start_marker_of(tokenizer)),
+        named_tokens=named_tokens,
+        end_tokens=architecture.known_tokens(_end_tokens(metadata, tokenizer)),
+        defaults=_defaults(metadata),
+    )
+
+
+def _token(metadata: Config, role: str) -> int:
+    return metadata.whole(f"tokenizer.ggml.{role}_token_id", -1, least=-1, most=2**32)
+
+
+def _end_tokens(metadata: Config, tokenizer: Tokenizer) -> list[int]:
+    added = tokenizer.get_added_tokens_decoder()
+    known = [token for token, marker in added.items() if marker.content in _END_MARKERS]
+    return [*known, *(_token(metadata, role) for role in ("eos", "eot", "eom"))]
+
+
+def _defaults(metadata: Config) -> GenerationDefaults:
+    return GenerationDefaults(
+        temperature=metadata.number("general.sampling.temp", 1),
+        top_p=metadata.number("general.sampling.top_p", 1, most=1),
+        top_k=max(0, metadata.whole("general.sampling.top_k", 0, least=-1)),
+        min_p=metadata.number("general.sampling.min_p", 0, most=1),
+        repetition_penalty=metadata.positive("general.sampling.penalty_repeat", 1),
+    )

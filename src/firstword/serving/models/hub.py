@@ -1,0 +1,136 @@
+"""Finds a model in the Hugging Face cache, and downloads what is missing from it.
+
+huggingface_hub takes a quarter of a second to import, so a model that is all there is found by the
+cache's documented layout alone.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from firstword.errors import FirstwordError
+from firstword.serving.models.folder import SMALL_FILES, check_supported
+from firstword.serving.models.gguf.splits import split_names
+from firstword.serving.models.safetensors_files import (
+    INDEX_FILE,
+    SINGLE_FILE,
+    explain_absence,
+    shard_names,
+)
+
+
+def find_folder(repository: str) -> Path:
+    if (folder := _cached_snapshot(repository)) and _is_whole(folder):
+        return folder
+    with _hub_errors(repository):
+        listed = _list_files(repository)
+        if not {SINGLE_FILE, INDEX_FILE} & set(listed):
+            raise explain_absence(repository, listed)
+        _require(repository, listed, ["config.json"])
+        folder = _download(repository, ["config.json"]).parent
+        check_supported(folder)
+        _require(repository, listed, ["tokenizer.json"])
+        # The weights come last: once they are there, so is all else that the repository has.
+        _download(repository, [name for name in SMALL_FILES if name in listed])
+        shards = [SINGLE_FILE] if SINGLE_FILE in listed else shard_names(folder)
+        _require(repository, listed, shards)
+        return _download(repository, shards).parent
+
+
+def find_gguf(repository: str, file: str) -> Path:
+    names = split_names(file)
+    if (folder := _cached_snapshot(repository)) and _has_all(folder, names):
+        return folder / names[0]
+    with _hub_errors(repository):
+        listed = _list_files(repository)
+        if file not in listed or not file.lower().endswith(".gguf"):
+            ggufs = ", ".join(name for name in listed if name.lower().endswith(".gguf")) or "none"
+            raise FirstwordError(f"{repository} has no GGUF file {file!r}. It has {ggufs}.")
+        _require(repository, listed, names)
+        return _download(repository, names)
+
+
+def find_file(repository: str, name: str) -> Path:
+    """One small file, without the weights."""
+    if (folder := _cached_snapshot(repository)) and _has_all(folder, [name]):
+        return folder / name
+    with _hub_errors(repository):
+        return _download(repository, [name])
+
+
+def _cached_snapshot(repository: str) -> Path | None:
+    from huggingface_hub import constants
+
+    root = Path(constants.HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))
+    try:
+        return root / "snapshots" / (root / "refs" / "main").read_text().strip()
+    except (OSError, ValueError):
+        return None
+
+
+def _is_whole(folder: Path) -> bool:
+    """Another program may have taken only some files. If so, it has usually kept a list of all."""
+    try:
+        listed = json.loads((folder.parents[1] / "trees" / f"{folder.name}.json").read_bytes())
+        expected = [name for name in SMALL_FILES if name in listed["files"]]
+    except (OSError, ValueError, LookupError, TypeError):
+        expected = []
+    return _has_all(folder, ["config.json", "tokenizer.json", *expected, *shard_names(folder)])
+
+
+def _has_all(folder: Path, names: Sequence[str]) -> bool:
+    return all((folder / name).is_file() for name in names)
+
+
+def _list_files(repository: str) -> list[str]:
+    from huggingface_hub import HfApi
+
+    model = HfApi().model_info(repository, revision="main", timeout=30)
+    return [file.rfilename for file in model.siblings or ()]
+
+
+def _require(repository: str, listed: Sequence[str], names: Sequence[str]) -> None:
+    if missing := [name for name in names if name not in listed]:
+        raise FirstwordError(f"{repository} has no {missing[0]}, which Firstword needs.")
+
+
+def _download(repository: str, names: Sequence[str]) -> Path:
+    """Gives the first file's path. Each shows its progress, and one already there is kept."""
+    from huggingface_hub import hf_hub_download
+
+    paths = [hf_hub_download(repository, name) for name in names]
+    return Path(paths[0])
+
+
+@contextmanager
+def _hub_errors(repository: str) -> Iterator[None]:
+    try:
+        yield
+    except FirstwordError:
+        raise
+    except Exception as error:  # The errors of the library's HTTP client come through too.
+        raise FirstwordError(_explain(repository, error)) from None
+
+
+def _explain(repository: str, error: BaseException) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, errors.GatedRepoError):
+        return f"{repository} is gated. Accept its terms on the hub, then run `hf auth login`."
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return (
+            f"{repository} is neither a folder here nor a model on the hub. "
+            "Check the name; for a private model, run `hf auth login`."
+        )
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        cause = "HF_HUB_OFFLINE is set"
+    elif isinstance(error, errors.HfHubHTTPError):
+        cause = f"the hub answered {error.response.status_code} {error.response.reason_phrase}"
+    else:
+        cause = " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
+    if (folder := _cached_snapshot(repository)) and folder.exists():
+        return f"The download of {repository} is unfinished: {cause}. Start again to go on with it."
+    return f"{repository} is not a folder here, and cannot be downloaded: {cause}."

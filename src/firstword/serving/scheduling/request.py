@@ -1,0 +1,50 @@
+"""What a caller asks of the scheduler."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Protocol
+
+from firstword.serving.scheduling.sampling import Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class Targets:
+    ttft_s: float = 0.8
+    tpot_s: float = 0.1
+
+
+class Purpose(Enum):
+    REPLY = auto()
+    SCORE = auto()  # A reply that also gives the log-probability of each token of its prompt.
+    READ_AHEAD = auto()  # Fills the cache when there is time, and generates nothing.
+    PIN = auto()  # Fills the cache for good, and for every partition.
+
+
+class Constraint(Protocol):
+    """Limits which token may come next, as a grammar does. None of its methods may raise."""
+
+    @property
+    def ready(self) -> bool:
+        """Until it is, the prompt is read and the first token waits."""
+
+    def masks(self, drafts: Sequence[int]) -> list[bytes | None]:
+        """The mask for the next token, then one after each draft, up to the first forbidden one."""
+
+    def advance(self, token: int) -> None: ...
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    prompt: Sequence[int]
+    max_tokens: int
+    arrival_s: float = 0.0
+    purpose: Purpose = Purpose.REPLY
+    sampling: Sampling = field(default_factory=Sampling)
+    end_tokens: frozenset[int] = frozenset()
+    min_tokens: int = 0
+    constraint: Constraint | None = None
+    targets: Targets = Targets()
+    priority: int = 0  # Lower goes first.
+    partition: str = ""  # Requests share cached prefixes only within one.
+    admitted: bool = False  # It belongs with an earlier request, which was not refused.

@@ -1,0 +1,56 @@
+"""All that crosses between the scheduler and a backend."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from firstword.serving.scheduling.sampling import Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """How to pick the token at one position."""
+
+    sampling: Sampling
+    position: int
+    adjustments: Mapping[int, float] = field(default_factory=dict)
+    repeated: Collection[int] = ()  # The tokens that the repetition penalty falls on.
+    mask: bytes | None = None  # Little-endian 32-bit words, a bit for each token that may come.
+    given: int | None = None  # A token to score, instead of drawing one.
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """Consecutive tokens of one task. Each of its last `len(draws)` tokens yields a sample."""
+
+    task_id: int
+    start: int
+    tokens: Sequence[int]
+    pages: Sequence[int]  # Of the whole task, up to the end of this segment at least.
+    draws: Sequence[Draw] = ()
+    drafts: int = 0  # How many of the last tokens are guesses, to be checked against the samples.
+
+
+@dataclass(frozen=True, slots=True)
+class PageCopy:
+    source: int
+    destination: int
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    segments: Sequence[Segment]
+    copies: Sequence[PageCopy] = ()  # Made first and in order, even if the step is abandoned.
+    planned_s: float = 0.0
+    abandonable: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    token: int
+    logprob: float = 0.0
+    top_logprobs: Sequence[tuple[int, float]] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    samples: Sequence[Sequence[Sample]]  # For each segment, one for each draw.

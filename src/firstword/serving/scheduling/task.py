@@ -1,0 +1,110 @@
+"""A request on its way through the scheduler."""
+
+import math
+from collections.abc import Sequence
+from enum import StrEnum
+
+from firstword.serving.scheduling.cache import PageTable
+from firstword.serving.scheduling.prefix_tree import SHARED
+from firstword.serving.scheduling.request import Purpose, Request
+from firstword.serving.scheduling.step import Draw, Segment
+
+
+class Finish(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+
+
+class Task:
+    """It has so many tokens known and so many computed, and each step narrows the gap.
+
+    There are no phases: reading a prompt, streaming, and catching up after preemption are the same.
+    """
+
+    def __init__(self, number: int, request: Request, usual_reply_tokens: float) -> None:
+        self.id = number
+        self.request = request
+        self.usual_reply_tokens = usual_reply_tokens
+        self.tokens = list(request.prompt)
+        self.background = request.purpose is Purpose.READ_AHEAD
+        self.lease = PageTable(
+            SHARED if request.purpose is Purpose.PIN else request.partition,
+            counts_as_reuse=not self.background,
+        )
+        # The first position whose token is still to be drawn or scored.
+        self.next_draw = 1 if request.purpose is Purpose.SCORE else len(self.tokens)
+        self.priority = request.priority
+        self.deadline_s = request.arrival_s + request.targets.ttft_s
+        self.reading_s = 0.0  # Predicted, for the tokens that are known and not computed.
+        self.reply_s = 0.0  # Predicted on arrival, for streaming its reply.
+        self.prefill_s = 0.0  # Its own part in the steps up to its first token.
+        self.cached_tokens = len(self.tokens)  # Falls as it reads its prompt.
+        self.first_token_s: float | None = None
+        self.ended = False
+
+    @property
+    def waiting(self) -> bool:
+        return self.first_token_s is None and not self.ended
+
+    @property
+    def computed(self) -> int:
+        return self.lease.length
+
+    @property
+    def remaining(self) -> int:
+        return len(self.tokens) - self.lease.length
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from the cache, which keeps no logits."""
+        return self.next_draw - 1
+
+    @property
+    def expected_tokens(self) -> float:
+        """Still to come. A reply that has outrun the usual length may well run as far again."""
+        expected = max(self.usual_reply_tokens - self.generated, self.generated)
+        return min(expected, self.request.max_tokens - self.generated)
+
+    @property
+    def can_draw(self) -> bool:
+        return self.request.constraint is None or self.request.constraint.ready
+
+    def segment(self, count: int, drafts: Sequence[int] = ()) -> Segment:
+        """Its next `count` tokens, and after the last known one, those drafts that may follow."""
+        start, end = self.lease.length, self.lease.length + count
+        draws = self._scores(end) if self.next_draw < len(self.tokens) else []
+        # Draws belong to a segment's last tokens, so scores need the last token to have one too.
+        if end == len(self.tokens) and (self.request.max_tokens or draws):
+            constraint = self.request.constraint
+            masks = constraint.masks(drafts) if constraint else [None] * (len(drafts) + 1)
+            drafts = drafts[: len(masks) - 1]
+            for index, mask in enumerate(masks):
+                draws.append(self.draw(drafts[:index], mask))
+        tokens = [*self.tokens[start:end], *drafts]
+        return Segment(self.id, start, tokens, self.lease.pages.copy(), draws, len(drafts))
+
+    def draw(self, drafts: Sequence[int], mask: bytes | None) -> Draw:
+        """For the token that comes after those known and `drafts`."""
+        request, sampling = self.request, self.request.sampling
+        reply = [*self.tokens[len(request.prompt) :], *drafts]
+        adjustments = sampling.adjustments(reply)
+        if len(reply) < request.min_tokens and mask is None:  # A grammar decides its own end.
+            adjustments |= dict.fromkeys(request.end_tokens, -math.inf)
+        repeated = {*self.tokens, *drafts} if sampling.repetition_penalty != 1 else ()
+        return Draw(sampling, len(self.tokens) + len(drafts), adjustments, repeated, mask)
+
+    def _scores(self, end: int) -> list[Draw]:
+        positions = range(self.next_draw, min(end + 1, len(self.tokens)))
+        return [Draw(self.request.sampling, at, given=self.tokens[at]) for at in positions]
+
+    def append(self, token: int) -> Finish | None:
+        self.tokens.append(token)
+        if token in self.request.end_tokens:
+            return Finish.STOP
+        if self.request.constraint:
+            self.request.constraint.advance(token)
+        return Finish.LENGTH if self.generated >= self.request.max_tokens else None

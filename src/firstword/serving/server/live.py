@@ -1,0 +1,96 @@
+"""What the Live page shows of a running server. It holds no text of any request."""
+
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from firstword.records.percentiles import nearest_rank
+from firstword.records.record import RequestRecord, ServerTimings
+from firstword.records.summary import Target, answered
+
+if TYPE_CHECKING:
+    from firstword.serving.engine.runtime import Runtime
+
+_PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
+_MOST_DRAWN = 300
+
+
+class LiveTuner(Protocol):
+    def hear(self, record: RequestRecord, prompt: Sequence[int], partition: str) -> None: ...
+
+    def status(self) -> dict[str, Any]:
+        """What it is doing, and its latest decisions."""
+
+
+@dataclass(frozen=True, slots=True)
+class Live:
+    runtime: "Runtime"
+    recent: Iterable[tuple[str, RequestRecord]]  # By partition. Another thread adds to them.
+    tuner: LiveTuner | None = None
+
+    @property
+    def model(self) -> str:
+        return self.runtime.checkpoint.name
+
+    def snapshot(self, window_s: float, tenant: str) -> dict[str, Any]:
+        """The holder of an API key sees only the requests that were made with it."""
+        own = [record for partition, record in list(self.recent) if partition.startswith(tenant)]
+        scheduler, targets = self.runtime.loop.scheduler, self.runtime.targets
+        target = Target.from_seconds(targets.ttft_s, targets.tpot_s)
+        return summarize(own, target, time.time(), window_s) | {
+            "streaming": len(scheduler.streams),
+            "waiting": len(scheduler.readers),
+            "reading_ahead": len(scheduler.background),
+            "cache_filled": 1 - scheduler.cache.free_pages / scheduler.cache.pages,
+            "tuning": self.tuner.status() if self.tuner else None,
+        }
+
+
+def summarize(
+    recent: Sequence[RequestRecord], target: Target, now_s: float, window_s: float
+) -> dict[str, Any]:
+    """It runs beside the engine every second, so it works out no intervals."""
+    records = sorted(
+        (record for record in recent if record.arrival_s >= now_s - window_s),
+        key=lambda record: record.arrival_s,
+    )
+    good = answered(records)
+    prompt_tokens = sum(record.tokens.prompt or 0 for record in good)
+    cached_tokens = sum(record.tokens.cached or 0 for record in good)
+    # With nothing older than the window, the server is young or has forgotten some of it.
+    span_s = now_s - records[0].arrival_s if 0 < len(records) == len(recent) else window_s
+    return {
+        "target": asdict(target),
+        "requests": len(records),
+        "failures": len(records) - len(good),
+        "on_target": sum(map(target.met_by, records)) / len(records) if records else None,
+        "requests_per_s": len(records) / max(1, span_s),
+        "tokens_per_s": sum(record.tokens.output or 0 for record in records) / max(1, span_s),
+        "cached_share": cached_tokens / prompt_tokens if prompt_tokens else None,
+        "ttft_ms": _percentiles(record.latency.ttft_ms for record in good),
+        "queue_ms": _percentiles(record.timings.queue_ms for record in good if record.timings),
+        "latest": [_drawn(record, now_s) for record in records[-_MOST_DRAWN:]],
+    }
+
+
+def _percentiles(values: Iterable[float | None]) -> dict[str, float | None]:
+    ordered = sorted(value for value in values if value is not None)
+    return {
+        name: ordered[nearest_rank(len(ordered), share)] if ordered else None
+        for name, share in _PERCENTILES.items()
+    }
+
+
+def _drawn(record: RequestRecord, now_s: float) -> dict[str, Any]:
+    timings, latency = record.timings or ServerTimings(), record.latency
+    return {
+        "arrival_s": round(record.arrival_s - now_s, 3),
+        "outcome": record.outcome,
+        "ttft_ms": latency.ttft_ms,
+        "queue_ms": timings.queue_ms or 0,
+        "prefill_ms": (timings.tokenize_ms or 0) + (timings.prefill_ms or 0),
+        "stream_ms": max(0, (latency.total_ms or 0) - (latency.ttft_ms or 0)),
+        "prompt_tokens": record.tokens.prompt or 0,
+        "cached_tokens": record.tokens.cached or 0,
+    }

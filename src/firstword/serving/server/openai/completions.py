@@ -1,0 +1,144 @@
+"""POST /v1/completions"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, cast
+
+from pydantic import Field
+from starlette.requests import Request
+from starlette.responses import Response
+
+from firstword.errors import InvalidRequest
+from firstword.serving.engine.job import Job
+from firstword.serving.engine.runtime import Runtime
+from firstword.serving.scheduling.step import Sample
+from firstword.serving.server import limits
+from firstword.serving.server.bodies import Items, Json
+from firstword.serving.server.exchange import Choice
+from firstword.serving.server.openai.options import FOREIGN_OPTIONS, ChoiceOptions, TopLogprobs
+from firstword.serving.server.openai.replies import envelope, respond
+from firstword.serving.server.options import Caller, MaxTokens
+from firstword.serving.server.service import Service
+from firstword.serving.text.detokenizer import Detokenizer
+from firstword.serving.text.infill import Infill
+from firstword.serving.text.layout import OutputConstraints
+from firstword.serving.text.parser import Kind, Piece
+from firstword.serving.text.vocabulary import Vocabulary
+
+_Prompt = str | Items[int]
+
+
+class CompletionRequest(ChoiceOptions):
+    unsupported = FOREIGN_OPTIONS
+
+    prompt: _Prompt | Annotated[Items[_Prompt], Field(max_length=limits.REPLIES)]
+    suffix: str | None = Field(None, description="Asks for what goes between the prompt and this.")
+    max_tokens: MaxTokens = 16
+    echo: bool = False
+    logprobs: TopLogprobs | None = None
+    best_of: int = Field(1, description="No more than n.")
+
+    def jobs(self, runtime: Runtime, caller: Caller) -> Sequence[Job]:
+        prompts, infill = self.prompts(), self._infill(runtime)
+        if self.best_of > self.n:
+            raise InvalidRequest("best_of is not supported. Use n and logprobs.", param="best_of")
+        if len(prompts) * self.n > limits.REPLIES:
+            raise InvalidRequest(
+                f"Prompts times n is past the limit of {limits.REPLIES:,}.", param="n"
+            )
+        if infill:
+            prompts = [infill.prompt(str(prefix), self.suffix or "") for prefix in prompts]
+        job = partial(
+            self.job,
+            runtime,
+            caller,
+            max_tokens=self.max_tokens,
+            stops=self.stops,
+            stop_tokens=infill.end_tokens(runtime.vocabulary) if infill else frozenset(),
+            demands=OutputConstraints(answer=self.answer()),
+            top_logprobs=self.logprobs,
+            score_prompt=self.echo and self.logprobs is not None,
+        )
+        return [job(prompt, choice=choice) for prompt in prompts for choice in range(self.n)]
+
+    def prompts(self) -> Sequence[_Prompt]:
+        if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
+            return [cast(_Prompt, self.prompt)]
+        return self.prompt
+
+    def _infill(self, runtime: Runtime) -> Infill | None:
+        """An editor sends an empty suffix at the end of a file, which any model can continue."""
+        if self.suffix is None:
+            return None
+        if self.echo or not all(isinstance(prompt, str) for prompt in self.prompts()):
+            obstacle = "together with echo or with token ids"
+        elif runtime.infill is None:
+            obstacle = "by this model, which has no fill-in-the-middle tokens"
+        else:
+            return runtime.infill
+        if self.suffix:
+            raise InvalidRequest(f"suffix is not supported {obstacle}.", param="suffix")
+        return None
+
+
+async def create(service: Service, request: Request) -> Response:
+    body, exchange = await service.start(request, CompletionRequest)
+    head = envelope("cmpl", "text_completion", service.runtime.checkpoint.name)
+    writers = [
+        _CompletionWriter(c, service.runtime.vocabulary, body.echo) for c in exchange.choices
+    ]
+    return respond(exchange, body, head, writers)
+
+
+class _CompletionWriter:
+    def __init__(self, choice: Choice, vocabulary: Vocabulary, echo: bool) -> None:
+        self._choice, self._vocabulary, self._owes_echo = choice, vocabulary, echo
+        self._detokenizer = Detokenizer(vocabulary, starts_text=False)
+        self._sent_samples = self._offset = 0
+
+    def whole(self) -> Json:
+        return self._write(self._choice.reader.text_of(Kind.TEXT))
+
+    def more(self, pieces: Sequence[Piece]) -> Json:
+        return self._write("".join(piece.text for piece in pieces))
+
+    def _write(self, text: str) -> Json:
+        choice = self._choice
+        offsets: list[int] = []
+        samples: list[Sample | None] = []
+        if self._owes_echo:
+            self._owes_echo, samples = False, [None, *choice.scores]
+            echo, offsets = self._echo()
+            text, self._offset = echo + text, len(echo)
+        if choice.job.sampling.top_logprobs is None:
+            return {"text": text, "logprobs": None}
+        for sample in choice.samples[self._sent_samples :]:
+            samples.append(sample)
+            offsets.append(self._offset)
+            self._offset += len(self._detokenizer.add(sample.token))
+        self._sent_samples = len(choice.samples)
+        return {"text": text, "logprobs": self._logprobs(samples) | {"text_offset": offsets}}
+
+    def _echo(self) -> tuple[str, list[int]]:
+        """The prompt's text, and where each of its tokens starts. A BOS is no part of the text."""
+        vocabulary, prompt = self._vocabulary, self._choice.job.prompt
+        shown = vocabulary.controls - {vocabulary.start_token}
+        detokenizer, text, offsets = Detokenizer(vocabulary, starts_text=True, shown=shown), "", []
+        for token in self._choice.prompt_tokens:
+            offsets.append(len(text))
+            text += detokenizer.add(token)
+        return prompt if isinstance(prompt, str) else text + detokenizer.finish(), offsets
+
+    def _logprobs(self, samples: Sequence[Sample | None]) -> Json:
+        """None stands for the prompt's first token, which nothing predicts."""
+        name, first = self._vocabulary.name_of, self._choice.prompt_tokens[0]
+
+        def rivals(sample: Sample) -> Json:
+            ranked = [*sample.top_logprobs, (sample.token, sample.logprob)]
+            return {name(token): logprob for token, logprob in ranked}
+
+        return {
+            "tokens": [name(sample.token if sample else first) for sample in samples],
+            "token_logprobs": [sample and sample.logprob for sample in samples],
+            "top_logprobs": [sample and rivals(sample) for sample in samples],
+        }

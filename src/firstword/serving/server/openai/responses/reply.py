@@ -1,0 +1,152 @@
+"""A reply in the Responses dialect, whole or as events."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from itertools import count
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from firstword.errors import FirstwordError
+from firstword.serving.server.bodies import Json
+from firstword.serving.server.delivery import EventStream, WholeReply, named_event
+from firstword.serving.server.exchange import Exchange
+from firstword.serving.server.openai.responses.request import ResponsesRequest
+from firstword.serving.server.refusals import Refusal
+from firstword.serving.server.service import Service
+from firstword.serving.text.parser import Kind, Part, Piece
+
+_ID_PREFIXES = {Kind.THOUGHT: "rs", Kind.TEXT: "msg", Kind.CALL: "fc"}
+_STEMS = {
+    Kind.THOUGHT: "reasoning_text",
+    Kind.TEXT: "output_text",
+    Kind.CALL: "function_call_arguments",
+}
+_ECHOED = {"instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls"}
+
+
+async def create(service: Service, request: Request) -> Response:
+    body, exchange = await service.start(request, ResponsesRequest)
+    writer = _ResponseWriter(body, exchange, service.runtime.checkpoint.name)
+    if body.stream:
+        return EventStream(exchange, writer.events())
+    return WholeReply(exchange, writer.whole)
+
+
+class _ResponseWriter:
+    def __init__(self, body: ResponsesRequest, exchange: Exchange, model: str) -> None:
+        self._exchange, self._choice = exchange, exchange.choices[0]
+        self._numbers = count()
+        self._open: Part | None = None
+        sampling = self._choice.job.sampling
+        self._begun: Json = body.model_dump(include=_ECHOED) | {
+            "id": f"resp_{secrets.token_hex(12)}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": [],
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "metadata": body.metadata or {},
+            "store": False,
+            "usage": None,
+        }
+
+    def whole(self) -> Json:
+        usage, parts = self._exchange.usage(), self._choice.reader.parts
+        reason = {"reason": "max_output_tokens"} if self._status == "incomplete" else None
+        return self._begun | {
+            "status": self._status,
+            "incomplete_details": reason,
+            "output": [
+                _item(part, self._status if part is parts[-1] else "completed") for part in parts
+            ],
+            "usage": {
+                "input_tokens": usage.prompt,
+                "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+                "output_tokens": usage.output,
+                "output_tokens_details": {"reasoning_tokens": usage.thought},
+                "total_tokens": usage.prompt + usage.output,
+            },
+            "timings": self._exchange.timings(),
+        }
+
+    async def events(self) -> AsyncIterator[bytes]:
+        """Those that begin the stream travel with its first token."""
+        waiting = b"".join(self._event(e, response=self._begun) for e in ("created", "in_progress"))
+        try:
+            async for _, pieces in self._exchange.pieces():
+                yield waiting + b"".join(self._more(pieces))
+                waiting = b""
+        except FirstwordError as error:
+            failure = Refusal.of(error).for_failed_response()
+            yield waiting + self._event("failed", response=self._begun | failure)
+            return
+        yield b"".join(self._close(self._status)) + self._event(self._status, response=self.whole())
+
+    @property
+    def _status(self) -> str:
+        unfinished = self._choice.cut_short and not self._choice.job.reads_ahead
+        return "incomplete" if unfinished else "completed"
+
+    def _more(self, pieces: Sequence[Piece]) -> Iterator[bytes]:
+        for piece in pieces:
+            part = piece.part
+            if piece.opens:
+                yield from self._close("completed")
+                self._open = part
+                item = _item(part, "in_progress")
+                yield self._event("output_item.added", output_index=part.index, item=item)
+                if part.kind is not Kind.CALL:
+                    yield self._within(part, "content_part.added", part=_content(part, ""))
+            if piece.text:
+                yield self._text_event(part, "delta", delta=piece.text)
+
+    def _close(self, status: str) -> Iterator[bytes]:
+        if (part := self._open) is None:
+            return
+        if part.kind is Kind.CALL:
+            yield self._text_event(part, "done", name=part.name, arguments=part.text)
+        else:
+            yield self._text_event(part, "done", text=part.text)
+            yield self._within(part, "content_part.done", part=_content(part, part.text))
+        yield self._event("output_item.done", output_index=part.index, item=_item(part, status))
+
+    def _text_event(self, part: Part, stage: str, **fields: object) -> bytes:
+        if part.kind is Kind.TEXT:
+            fields["logprobs"] = []
+        return self._within(part, f"{_STEMS[part.kind]}.{stage}", **fields)
+
+    def _within(self, part: Part, kind: str, /, **fields: object) -> bytes:
+        if part.kind is not Kind.CALL:
+            fields["content_index"] = 0
+        return self._event(kind, item_id=_item_id(part), output_index=part.index, **fields)
+
+    def _event(self, kind: str, /, **fields: object) -> bytes:
+        return named_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
+
+
+def _item(part: Part, status: str) -> Json:
+    """One that is in progress is empty: its text follows in events."""
+    text = "" if status == "in_progress" else part.text
+    head = {"id": _item_id(part), "status": status}
+    if part.kind is Kind.CALL:
+        call = {"call_id": part.call_id, "name": part.name, "arguments": text}
+        return {"type": "function_call", **head, **call}
+    content = [_content(part, text)] if text else []
+    if part.kind is Kind.THOUGHT:
+        return {"type": "reasoning", **head, "summary": [], "content": content}
+    return {"type": "message", **head, "role": "assistant", "content": content}
+
+
+def _item_id(part: Part) -> str:
+    return f"{_ID_PREFIXES[part.kind]}_{part.id}"
+
+
+def _content(part: Part, text: str) -> Json:
+    content = {"type": _STEMS[part.kind], "text": text}
+    return {**content, "annotations": []} if part.kind is Kind.TEXT else content

@@ -1,0 +1,95 @@
+"""What a request for a reply may say in every dialect."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from firstword.serving.engine.job import Job, Prompt
+from firstword.serving.engine.runtime import Runtime
+from firstword.serving.scheduling.request import Targets
+from firstword.serving.server import limits
+from firstword.serving.server.bodies import Body, Items
+
+Count = Annotated[int, Field(ge=0)]
+MaxTokens = Annotated[Count, Field(description="Clamped to the context. 0 reads the prompt ahead.")]
+Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
+Stops = Annotated[Items[Stop], Field(max_length=limits.STOPS)]
+
+_Share = Annotated[float, Field(ge=0, le=1)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Key = Annotated[str, Field(max_length=limits.KEY_CHARACTERS)]
+_Bias = dict[
+    Annotated[str, Field(pattern="^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """What a request says outside its body."""
+
+    tenant: str  # Stands for its API key, and is of one length for all of a server's callers.
+    targets: Targets
+
+
+class GenerationOptions(Body):
+    model: str = Field("", description="Any name is answered.")
+    stream: bool = False
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: _Share | None = None
+    top_k: Annotated[int, Field(ge=-1, description="0 and -1 keep all.")] | None = None
+    min_p: _Share | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    logit_bias: Annotated[_Bias, Field(max_length=limits.BIASED_TOKENS)] | None = None
+    presence_penalty: _Penalty = 0
+    frequency_penalty: _Penalty = 0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    stop_token_ids: Annotated[Items[int], Field(max_length=limits.STOPS)] | None = None
+    min_tokens: Count = 0
+    ignore_eos: bool = False
+    priority: int = Field(0, ge=-(2**63), lt=2**63, description="Lower goes first.")
+    prompt_cache_key: _Key | None = Field(None, description="Replaces a read-ahead that has it.")
+    cache_salt: _Key = Field("", description="Only requests with the same one share a cache.")
+
+    @abstractmethod
+    def jobs(self, runtime: Runtime, caller: Caller) -> Sequence[Job]:
+        """One for each choice of the reply."""
+
+    def job(
+        self,
+        runtime: Runtime,
+        caller: Caller,
+        prompt: Prompt,
+        *,
+        choice: int = 0,
+        top_logprobs: int | None = None,
+        stop_tokens: frozenset[int] = frozenset(),
+        **particulars: Any,
+    ) -> Job:
+        sampling = runtime.sampling(
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k and max(0, self.top_k),
+            min_p=self.min_p,
+            seed=self.seed,
+            choice=choice,
+            bias={int(token): bias for token, bias in (self.logit_bias or {}).items()},
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            top_logprobs=top_logprobs,
+        )
+        return Job(
+            prompt=prompt,
+            sampling=sampling,
+            stop_tokens=stop_tokens.union(self.stop_token_ids or ()),
+            min_tokens=self.min_tokens,
+            ignore_eos=self.ignore_eos,
+            targets=caller.targets,
+            priority=self.priority,
+            partition=caller.tenant + self.cache_salt,
+            cache_key=self.prompt_cache_key or None,
+            **particulars,
+        )

@@ -1,0 +1,1 @@
+"""The tools around the server: they measure, explain, simulate and tune it."""

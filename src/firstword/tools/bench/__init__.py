@@ -1,0 +1,1 @@
+"""The load tester. It needs no model."""

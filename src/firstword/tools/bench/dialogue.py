@@ -1,0 +1,98 @@
+"""One conversation with one server, written out turn by turn around the server's real answers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from firstword.records.record import Outcome
+from firstword.tools.bench.client import Attempt
+from firstword.tools.bench.dialects import Json, Prompt
+from firstword.tools.bench.token_counter import TokenCounter
+from firstword.tools.traffic.workload import (
+    Part,
+    Passage,
+    PlannedConversation,
+    PlannedMessage,
+    Turn,
+    Workload,
+)
+
+_MARKER_TOKENS = 5  # What a chat template typically puts around each further message.
+
+
+@dataclass(frozen=True, slots=True)
+class Script:
+    """A workload as one run speaks it."""
+
+    workload: Workload
+    ruler: TokenCounter
+    salt: str
+
+
+@dataclass(slots=True)
+class Dialogue:
+    script: Script
+    number: int
+    conversation: PlannedConversation
+    turn: int = 0
+    _messages: list[Json] = field(default_factory=list)
+    _tokens: float = 0.0
+
+    @property
+    def is_over(self) -> bool:
+        return self.turn == len(self.conversation.turns)
+
+    def next_prompt(self) -> Prompt:
+        turn, workload = self.conversation.turns[self.turn], self.script.workload
+        template_tokens = self._template_tokens(turn)
+        less_tokens = template_tokens if turn.prompt_tokens else 0
+        for message in turn.messages:
+            self._add(message, less_tokens)
+        self._tokens += template_tokens
+        return Prompt(
+            list(self._messages),
+            turn.output_tokens,
+            workload.forces_output,
+            self._options(),
+            turn.prompt_tokens or round(self._tokens) if workload.sized else None,
+        )
+
+    def hear(self, exchange: Attempt) -> None:
+        """Prose stands in for an answer that failed, so that failing does not lighten the load."""
+        record, asked = exchange.record, self.conversation.turns[self.turn].output_tokens
+        self.turn += 1
+        if self.is_over:
+            return
+        self._tokens = record.tokens.prompt or self._tokens
+        usable = record.outcome is Outcome.OK and exchange.answer.strip()
+        said = exchange.answer if usable else Passage(f"answer {self.number} {self.turn}", asked)
+        self._add(PlannedMessage("assistant", (said,)))
+
+    def _add(self, message: PlannedMessage, less_tokens: float = 0) -> None:
+        ruler = self.script.ruler
+        text = ruler.prose.write(
+            message.parts, self.script.salt, scale=ruler.scale, less_tokens=less_tokens
+        )
+        self._messages.append({"role": message.role, "content": text, **message.fields})
+        if self.script.workload.sized:
+            self._tokens += sum(map(self._tokens_in, message.parts))
+
+    def _tokens_in(self, part: Part) -> float:
+        ruler = self.script.ruler
+        return ruler.prose.count(part) * ruler.scale if isinstance(part, str) else part.tokens
+
+    def _template_tokens(self, turn: Turn) -> float:
+        if self.turn:
+            return 2 * _MARKER_TOKENS
+        ruler, has_system = self.script.ruler, turn.messages[0].role == "system"
+        return ruler.system_template_tokens if has_system else ruler.template_tokens
+
+    def _options(self) -> Mapping[str, Any]:
+        """Some templates put tools before all else, so they carry the salt where messages do."""
+        options, opening = self.conversation.options, self.conversation.turns[0].messages[0]
+        if not options.get("tools") or isinstance(opening.parts[0], str):
+            return options
+        first, *others = options["tools"]
+        tag = self.script.ruler.prose.tag("tools", self.script.salt)
+        described = {"description": f"{tag} {first['function'].get('description', '')}"}
+        return {**options, "tools": [first | {"function": first["function"] | described}, *others]}

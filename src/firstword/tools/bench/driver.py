@@ -1,0 +1,151 @@
+"""Sends one level of load to one or more endpoints, interleaved in time."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from firstword.records.record import Origin, RequestRecord
+from firstword.tools.bench.client import Client
+from firstword.tools.bench.dialogue import Dialogue, Script
+from firstword.tools.bench.pacing import sleep_until
+from firstword.tools.bench.plan import Point
+from firstword.tools.traffic.arrivals import Slot
+
+_LEAD_S = 0.05  # A request is written this long before it is due, outside its own timing.
+# A busy loop turns more slowly than requests fall due, so each turn must start several. To start
+# all would keep it from reading.
+_MOST_STARTS_AT_ONCE = 16
+_ROUND_REQUESTS_PER_USER = 10
+
+
+class Lane:
+    """One endpoint's share of a point."""
+
+    def __init__(
+        self, run: int, client: Client, script: Script, on_record: Callable[[RequestRecord], None]
+    ) -> None:
+        self._run, self._client, self._script, self._on_record = run, client, script, on_record
+        self._conversations = enumerate(script.workload.conversations())
+        self._idle: deque[Dialogue] = deque()
+        self.stopped = False  # Set it to send no more.
+        self.open = 0
+        self.most_open = 0
+        self.active_s = 0.0
+
+    async def follow(self, point: Point, seed: int, start_s: float) -> None:
+        """Send each request when it is due, however many are still open."""
+        gate = asyncio.Semaphore(point.concurrency) if point.concurrency else None
+        talks: dict[int, tuple[Dialogue, asyncio.Lock]] = {}
+
+        async def take_turn(slot: Slot) -> None:
+            if slot.number not in talks:
+                dialogue = Dialogue(self._script, slot.number, slot.conversation)
+                talks[slot.number] = dialogue, asyncio.Lock()
+            dialogue, floor = talks[slot.number]
+            due_s, must_wait = start_s + slot.due_s, floor.locked()
+            async with floor:  # A turn cannot be due before the answer that it quotes.
+                await self._send(dialogue, max(due_s, must_wait * time.perf_counter()), gate)
+            if dialogue.is_over:
+                del talks[slot.number]
+
+        with self._active(start_s):
+            async with asyncio.TaskGroup() as group:
+                for count, slot in enumerate(point.slots(self._script.workload, seed)):
+                    early_s = start_s + slot.due_s - _LEAD_S - time.perf_counter()
+                    if early_s > 0 or count % _MOST_STARTS_AT_ONCE == 0:
+                        await asyncio.sleep(max(0, early_s))
+                    if self.stopped:
+                        break
+                    group.create_task(take_turn(slot))
+        if point.rate and point.requests and not self.stopped:
+            self.active_s = max(self.active_s, point.requests / point.rate)
+
+    async def saturate(self, users: int, requests: float, until_s: float) -> int:
+        """Keep `users` requests open, with no pauses between turns. Returns how many were sent."""
+        sent = 0
+
+        async def keep_asking() -> None:
+            nonlocal sent
+            while sent < requests and (not sent or time.perf_counter() < until_s):
+                sent += 1
+                if not self._idle:
+                    self._idle.append(Dialogue(self._script, *next(self._conversations)))
+                await self._send(dialogue := self._idle.popleft(), None, None)
+                if not dialogue.is_over:
+                    self._idle.append(dialogue)
+
+        with self._active(time.perf_counter()):
+            async with asyncio.TaskGroup() as group:
+                for _ in range(int(min(users, requests))):
+                    group.create_task(keep_asking())
+                    await asyncio.sleep(0)  # So that the first replies are read as they come.
+        return sent
+
+    async def _send(
+        self, dialogue: Dialogue, due_s: float | None, gate: asyncio.Semaphore | None
+    ) -> None:
+        prompt = dialogue.next_prompt()
+        body = self._client.encode(prompt)
+        due_s = due_s or time.perf_counter()
+        await sleep_until(due_s)
+        lag_ms = round((time.perf_counter() - due_s) * 1000, 3)
+        async with gate or contextlib.nullcontext():
+            self.open += 1
+            self.most_open = max(self.most_open, self.open)
+            exchange = await self._client.send(prompt, body, due_s)
+            self.open -= 1
+        origin = Origin(
+            run=self._run,
+            conversation=dialogue.number,
+            turn=dialogue.turn,
+            kind=dialogue.conversation.kind,
+        )
+        latency = replace(exchange.record.latency, lag_ms=lag_ms)
+        self._on_record(replace(exchange.record, origin=origin, latency=latency))
+        dialogue.hear(exchange)
+
+    @contextlib.contextmanager
+    def _active(self, start_s: float) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.active_s += max(0, time.perf_counter() - start_s)
+
+
+async def drive(lanes: Sequence[Lane], point: Point, seed: int) -> None:
+    if point.arrivals:
+        await _follow_together(lanes, point, seed)
+    else:
+        await _take_turns(lanes, point)
+
+
+async def _follow_together(lanes: Sequence[Lane], point: Point, seed: int) -> None:
+    """One schedule, shifted by a part of a gap for each endpoint so that sends do not collide."""
+    start_s = time.perf_counter() + 2 * _LEAD_S
+    shift_s = min(1, 1 / (point.rate or 1)) / len(lanes)
+    async with asyncio.TaskGroup() as group:
+        for index, lane in enumerate(lanes):
+            group.create_task(lane.follow(point, seed, start_s + index * shift_s))
+
+
+async def _take_turns(lanes: Sequence[Lane], point: Point) -> None:
+    """In rounds, each led by another endpoint. The rest send as many as the leader did.
+
+    Side by side, the faster endpoint would get more requests, or finish early and meet other
+    conditions than the slower.
+    """
+    users, left = point.concurrency or 1, point.requests or math.inf
+    end_s = time.perf_counter() + (point.duration_s or math.inf)
+    size = math.inf if len(lanes) == 1 else 1 if users == 1 else users * _ROUND_REQUESTS_PER_USER
+    order = deque(lanes)
+    while left and (now_s := time.perf_counter()) < end_s:
+        leader, *followers = order
+        sent = await leader.saturate(users, min(size, left), now_s + (end_s - now_s) / len(lanes))
+        for lane in followers:
+            await lane.saturate(users, sent, math.inf)
+        left -= sent
+        order.rotate(-1)

@@ -1,0 +1,130 @@
+"""Where requests go, with what credentials, and at what price."""
+
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from yarl import URL
+
+from firstword.errors import FirstwordError
+from firstword.records.record import TokenCounts
+from firstword.tools.bench.dialects import DIALECTS
+from firstword.tools.bench.dialing import basic_authorization
+
+_KEY_VARIABLES_BY_HOST = {
+    "api.openai.com": "OPENAI_API_KEY",
+    "api.anthropic.com": "ANTHROPIC_API_KEY",
+}
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_LEAST_SECRET_LENGTH = 6
+
+
+@dataclass(frozen=True, slots=True)
+class Prices:
+    """For a million tokens, in any one currency. Cached input costs `input` unless given."""
+
+    input: float
+    output: float
+    cached: float | None = None
+
+    def __post_init__(self) -> None:
+        if not all(0 <= price < math.inf for price in (self.input, self.output, self.cached or 0)):
+            raise FirstwordError("A price must be a number, zero or more.")
+
+    def cost(self, tokens: TokenCounts) -> float:
+        cached, prompt = tokens.cached or 0, tokens.prompt or tokens.asked_prompt or 0
+        cached_price = self.input if self.cached is None else self.cached
+        reading = max(0, prompt - cached) * self.input + cached * cached_price
+        return (reading + (tokens.output or 0) * self.output) / 1e6
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """All but `url` is found by asking the server, or not needed."""
+
+    url: str = field(repr=False)
+    name: str | None = None
+    model: str | None = None
+    api: str | None = None  # chat, completions, responses or messages
+    key_env: str | None = None  # The name of the variable that holds the key.
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # May use `${NAME}`.
+    body: Mapping[str, Any] = field(default_factory=dict, repr=False)  # Added to every request.
+    prices: Prices | None = None
+    tokenizer: str | None = None  # A Hugging Face name, a folder or a tokenizer.json.
+
+    def __post_init__(self) -> None:
+        parse_url(self.url)
+        if self.api is not None and self.api not in DIALECTS:
+            raise FirstwordError(
+                f"There is no API {self.api!r}. Choose from {', '.join(DIALECTS)}."
+            )
+
+    @property
+    def public_url(self) -> str:
+        """Without a password or a query, either of which can hold a key."""
+        return str(parse_url(self.url).with_user(None).with_query(None)).rstrip("/")
+
+    @property
+    def label(self) -> str:
+        return self.name or self.public_url
+
+
+def parse_url(text: str) -> URL:
+    text = text.strip()
+    try:
+        url = URL(text if "://" in text else f"http://{text}")
+        (url.raw_host or "").encode("idna")  # Raises on a name that no resolver would take.
+        if url.scheme in ("http", "https") and url.host and url.port and " " not in text:
+            return url
+    except ValueError:
+        pass
+    shown = re.sub(r"[^/]*@|\?.*", "", text)
+    raise FirstwordError(f"{shown!r} is not an HTTP address. Write one like http://localhost:8000.")
+
+
+class Credentials:
+    """An endpoint's secrets, and the means to keep them out of whatever a server says back."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        url = parse_url(endpoint.url)
+        self._secrets = {url.password or url.user or "", *url.query.values()}
+        self.key = self._variable(endpoint.key_env) if endpoint.key_env else None
+        # A provider's usual variable is read only for that provider's own host.
+        usual = _KEY_VARIABLES_BY_HOST.get(url.host or "")
+        if not self.key and usual and url.scheme == "https" and os.environ.get(usual):
+            self.key = self._variable(usual)
+        self.headers = {
+            name: _VARIABLE.sub(lambda found: self._variable(found[1]), value.strip())
+            for name, value in endpoint.headers.items()
+        }
+        if basic := basic_authorization(url):
+            self.headers = {"Authorization": basic} | self.headers
+        for name, value in self.headers.items():
+            if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) or not value.isprintable():
+                raise FirstwordError(
+                    f"{endpoint.label}: a header has a character that HTTP forbids."
+                )
+            self._secrets |= {value, value.rpartition(" ")[2]}
+
+    def scrub(self, text: str) -> str:
+        for secret in sorted(self._secrets, key=len, reverse=True):
+            if len(secret) >= _LEAST_SECRET_LENGTH or secret == self.key:
+                text = text.replace(secret, "[hidden]")
+        return text
+
+    def _variable(self, name: str) -> str:
+        value = os.environ.get(name, "").strip()
+        # What does not look like a name may be the key itself, given by mistake.
+        shown = name if re.fullmatch(r"[A-Z]+\d?(_[A-Z\d]+)*", name) else "named for the key"
+        if not value:
+            raise FirstwordError(
+                f"The environment variable {shown} is not set. Put the key in a variable, "
+                "and give that variable's name."
+            )
+        if not (value.isascii() and value.isprintable()):
+            raise FirstwordError(f"The environment variable {shown} has a character no key has.")
+        self._secrets.add(value)
+        return value

@@ -1,0 +1,53 @@
+"""What a load test is about to do, and the most that it can cost."""
+
+import itertools
+from collections.abc import Iterator
+
+from firstword.tools.bench.output.tables import money
+from firstword.tools.bench.plan import Point
+from firstword.tools.bench.session import Session
+from firstword.tools.traffic.workload import Workload
+
+_DESCRIBED_CONVERSATIONS = 1000
+
+
+def announce(session: Session, *, in_full: bool = False) -> Iterator[str]:
+    workload = session.workload
+    size = f", {workload.requests:,} requests" if workload.requests else ""
+    span = "" if workload.span_s is None else f" over {workload.span_s:,.1f} s"
+    yield f"Traffic: {workload.name}{size}{span}."
+    if in_full:
+        yield _lengths(workload)
+        yield from workload.notes
+    if session.load.find_capacity:
+        yield f"Load: a search for capacity, up to {session.load.max_rate:g} requests a second."
+    else:
+        yield f"Load: {'; '.join(map(_extent, session.points))}."
+    for name, amount in session.most_spent().items():
+        yield spending_line(name, amount)
+
+
+def spending_line(name: str, amount: float) -> str:
+    return f"At your prices, {name} can cost at most {money(amount, up=True)}."
+
+
+def _extent(point: Point) -> str:
+    count = f"{point.requests:,} requests" if point.requests else ""
+    time = f"{point.duration_s:g} s" if point.duration_s else ""
+    return f"{point}, for {f'{time} or at most {count}' if time and count else time or count}"
+
+
+def _lengths(workload: Workload) -> str:
+    conversations = itertools.islice(workload.conversations(), _DESCRIBED_CONVERSATIONS)
+    turns = (turn for conversation in conversations for turn in conversation.turns)
+    looked_at = list(itertools.islice(turns, workload.requests))
+    parts = [part for turn in looked_at for message in turn.messages for part in message.parts]
+    if workload.sized:
+        size, unit = sum(part.tokens for part in parts if not isinstance(part, str)), "tokens"
+    else:
+        size, unit = sum(len(part) for part in parts if isinstance(part, str)), "characters"
+    output_tokens = sum(turn.output_tokens for turn in looked_at) / len(looked_at)
+    return (
+        f"Of the first {len(looked_at):,} requests, each adds {size / len(looked_at):,.1f} {unit} "
+        f"and asks for {output_tokens:,.1f} tokens, on average."
+    )

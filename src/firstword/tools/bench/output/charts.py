@@ -1,0 +1,199 @@
+"""The report's charts, as figures for plotly.js."""
+
+import html
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from firstword.records.record import Outcome, RequestRecord
+from firstword.records.summary import answered
+from firstword.tools.bench.results import Run
+
+Json = dict[str, Any]
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#808890")
+_DASHES = ("solid", "dash", "dot", "dashdot", "longdash", "longdashdot")
+_SYMBOLS = ("circle", "cross", "triangle-up", "diamond", "x", "square")
+_LOG_TICKS = [step * 10.0**power for power in range(-2, 6) for step in (1, 2, 5)]
+_CURVE_POINTS = 400
+_MOST_DOTS = 1500
+_MOST_BARS = 150
+
+
+@dataclass(frozen=True, slots=True)
+class Chart:
+    title: str
+    traces: list[Json]
+    layout: Json
+
+
+def load_charts(runs: Sequence[Run]) -> list[Chart]:
+    """Against rate or concurrency, where there was more than one."""
+    by_rate = any(run.start.load.rate for run in runs)
+
+    def load_of(run: Run) -> float:
+        return (run.start.load.rate if by_rate else run.start.load.concurrency) or 0
+
+    loaded = sorted((run for run in runs if load_of(run) and run.records), key=load_of)
+    if len(set(map(load_of, loaded))) < 2:
+        return []
+    times, shares = [], []
+    for endpoint, colour in _colours(runs).items():
+        own = [run for run in loaded if run.start.endpoint == endpoint]
+        line = {"x": [load_of(run) for run in own], "mode": "lines+markers"}
+        for name, dash in (("p50", "solid"), ("p95", "dash")):
+            style = {"name": f"{_text(endpoint)} {name}", "line": {"color": colour, "dash": dash}}
+            times.append(line | style | _percentile_with_interval(own, name))
+        on_target = [run.summary.on_target for run in own]
+        shares.append(line | {"y": on_target, "name": _text(endpoint), "line": {"color": colour}})
+    axis = _log_axis("Requests a second" if by_rate else "Requests at a time")
+    axis["tickvals"] = sorted(set(map(load_of, loaded)))
+    layout = {"xaxis": axis, "yaxis": _time_axis("TTFT", times, "y")}
+    return [
+        Chart("TTFT against load", times, layout),
+        Chart("Share on target against load", shares, {"xaxis": axis, "yaxis": _share_axis("")}),
+    ]
+
+
+def distribution_charts(runs: Sequence[Run]) -> list[Chart]:
+    def curves(name: str, values_of: Callable[[RequestRecord], Sequence[float | None]]) -> Chart:
+        traces = []
+        for run, style in _styles(runs):
+            found = itertools.chain.from_iterable(map(values_of, answered(run.records)))
+            if len(values := np.sort([value for value in found if value is not None])):
+                ranks = np.unique(np.linspace(0, len(values) - 1, _CURVE_POINTS).astype(int))
+                shares = ((ranks + 1) / len(values)).round(4)
+                curve = {"x": values[[0, *ranks]].tolist(), "y": [0, *shares.tolist()]}
+                traces.append(style | curve | {"mode": "lines"})
+        layout = {"xaxis": _time_axis(name, traces, "x"), "yaxis": _share_axis("At or under")}
+        return Chart(f"{name}, of answered requests", traces, layout)
+
+    dots = []
+    for run, style in _styles(runs):
+        good = answered(run.records)
+        shown = good[:: len(good) // _MOST_DOTS + 1]
+        lengths = [record.tokens.prompt or record.tokens.asked_prompt for record in shown]
+        symbol = _SYMBOLS[_DASHES.index(style["line"]["dash"])]
+        marker = {"color": style["line"]["color"], "symbol": symbol, "size": 6, "opacity": 0.6}
+        place = {"x": lengths, "y": [record.latency.ttft_ms for record in shown]}
+        if any(lengths):
+            dots.append(place | {"name": style["name"], "mode": "markers", "marker": marker})
+    layout = {"xaxis": {"title": {"text": "Prompt tokens"}}, "yaxis": _time_axis("TTFT", dots, "y")}
+    charts = (
+        curves("TTFT", lambda record: [record.latency.ttft_ms]),
+        Chart("TTFT against prompt length", dots, layout),
+        curves("TPOT", lambda record: [record.latency.tpot_ms]),
+        curves("Gap between chunks", lambda record: record.latency.gaps_ms),
+    )
+    return [chart for chart in charts if chart.traces]
+
+
+def waterfall(run: Run) -> Chart:
+    ordered = sorted(run.records, key=lambda record: record.arrival_s)
+    step = len(ordered) // _MOST_BARS + 1
+    phases: dict[tuple[str, str], list[tuple[int, float, float, str]]] = {}
+    for row, record in list(enumerate(ordered, 1))[::step]:
+        start_s = record.arrival_s - ordered[0].arrival_s
+        for phase, length_ms in _phases(record):
+            hover = f"{phase[0]}: {length_ms:,.1f} ms<br>{_described(record)}"
+            phases.setdefault(phase, []).append((row, start_s, length_ms / 1000, hover))
+            start_s += length_ms / 1000
+    traces = [
+        {"type": "bar", "orientation": "h", "name": name, "hoverinfo": "text", "width": 0.8 * step}
+        | {"marker": {"color": colour, "line": {"color": colour, "width": _outline(name)}}}
+        | dict(zip(("y", "base", "x", "hovertext"), zip(*bars, strict=True), strict=True))
+        for (name, colour), bars in phases.items()
+    ]
+    layout = {
+        "barmode": "overlay",
+        "xaxis": {"title": {"text": "Seconds into the run"}},
+        "yaxis": {"title": {"text": "Request"}, "autorange": "reversed", "zeroline": False},
+    }
+    sampled = f", one request in {step}" if step > 1 else ""
+    return Chart(f"{run.start.endpoint}, {run.start.load}{sampled}", traces, layout)
+
+
+def _outline(phase: str) -> float:
+    """In pixels. A refusal takes no time, and must still show."""
+    return 3 if phase == "Failed" else 0.5
+
+
+def _phases(record: RequestRecord) -> Iterator[tuple[tuple[str, str], float]]:
+    latency = record.latency
+    if record.outcome is not Outcome.OK:
+        yield ("Failed", "#dc2f3a"), latency.total_ms or 0
+        return
+    waiting_ms = latency.ttft_ms or 0
+    for phase, length_ms in (
+        (("Connecting", "#808890"), (latency.connect_ms or 0) + (latency.tls_ms or 0)),
+        (("In the server's queue", "#cc79a7"), record.timings and record.timings.queue_ms),
+    ):
+        if length_ms:
+            yield phase, length_ms
+            waiting_ms -= length_ms
+    yield ("Until the first token", "#e69f00"), max(0, waiting_ms)
+    yield ("Streaming", "#56b4e9"), (latency.total_ms or 0) - (latency.ttft_ms or 0)
+
+
+def _described(record: RequestRecord) -> str:
+    tokens = record.tokens
+    counts = {"prompt": tokens.prompt, "cached": tokens.cached, "output": tokens.output}
+    known = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count is not None)
+    return _text(record.error[:100] or known)
+
+
+def _percentile_with_interval(runs: Sequence[Run], name: str) -> Json:
+    times = [run.summary.latencies.ttft_ms for run in runs]
+    found = [each.percentiles[name] if each else None for each in times]
+    above = [each.high - each.value if each and each.high else 0 for each in found]
+    below = [each.value - each.low if each and each.low else 0 for each in found]
+    return {
+        "y": [each and each.value for each in found],
+        "error_y": {"array": above, "arrayminus": below, "thickness": 1, "width": 3},
+        "marker": {"size": 8, "symbol": ["circle" + "-open" * (not e or e.too_few) for e in found]},
+    }
+
+
+def _colours(runs: Sequence[Run]) -> dict[str, str]:
+    endpoints = dict.fromkeys(run.start.endpoint for run in runs)
+    return dict(zip(endpoints, itertools.cycle(_COLOURS), strict=False))
+
+
+def _styles(runs: Sequence[Run]) -> Iterator[tuple[Run, Json]]:
+    """Colour tells endpoints apart and dashes tell loads, unless there is only one endpoint."""
+    colours, loads = _colours(runs), list(dict.fromkeys(str(run.start.load) for run in runs))
+    for index, run in enumerate(runs):
+        load = str(run.start.load)
+        if len(colours) == 1:
+            name, line = load, {"color": _COLOURS[index % len(_COLOURS)]}
+            line["dash"] = _DASHES[index // len(_COLOURS) % len(_DASHES)]
+        else:
+            name = run.start.endpoint + f", {load}" * (len(loads) > 1)
+            line = {"color": colours[run.start.endpoint]}
+            line["dash"] = _DASHES[loads.index(load) % len(_DASHES)]
+        yield run, {"name": _text(name), "line": line | {"shape": "hv"}}
+
+
+def _time_axis(name: str, traces: Sequence[Json], axis: str) -> Json:
+    """Logarithmic where the times span more than a factor of twenty."""
+    values = [value for trace in traces for value in trace[axis] if value]
+    if values and max(values) > 20 * min(values):
+        return _log_axis(f"{name}, ms")
+    return {"title": {"text": f"{name}, ms"}, "rangemode": "tozero"}
+
+
+def _log_axis(title: str) -> Json:
+    return {"title": {"text": title}, "type": "log", "tickvals": _LOG_TICKS, "tickformat": ",~g"}
+
+
+def _share_axis(title: str) -> Json:
+    return {"title": {"text": title}, "range": [0, 1.03], "tickformat": ".0%"}
+
+
+def _text(words: str) -> str:
+    """plotly.js reads a few HTML tags in its labels, links among them."""
+    return html.escape(words, quote=False)

@@ -1,0 +1,95 @@
+"""What a probe found, for a person."""
+
+from collections.abc import Iterator
+
+from rich.console import Console
+
+from firstword.tools.bench.output.tables import ABSENT, Table, number, percent
+from firstword.tools.bench.output.terminal import print_line, print_table
+from firstword.tools.bench.probe import (
+    Cache,
+    Interference,
+    Prefill,
+    ProbeFindings,
+    Queueing,
+    Reading,
+)
+
+_HEADS = ("Prompt", "Users", "Tokens", "Cached", "TTFT", "Failed", "Its queue", "Its prefill")
+
+
+def print_diagnosis(console: Console, found: ProbeFindings) -> None:
+    rows = [
+        *(_row("unseen", reading) for reading in found.prefill.readings),
+        *([_row("repeated", found.cache.repeat)] if found.cache else []),
+        *(_row("in a crowd", reading) for reading in found.queueing.readings),
+    ]
+    known = [column for column in range(len(_HEADS)) if any(row[column] != ABSENT for row in rows)]
+    heads, *cells = ([row[column] for column in known] for row in (_HEADS, *rows))
+    print_table(console, Table(f"{found.endpoint}: {found.model}", heads, cells))
+    print_line(console, 'Medians, in ms. "Its" figures are from the server\'s own timings.', "dim")
+    console.print()
+    for line in (
+        *_prefill(found.prefill),
+        _cache(found.cache),
+        _queueing(found.queueing),
+        _interference(found.interference),
+    ):
+        print_line(console, line)
+
+
+def _row(name: str, reading: Reading) -> list[str]:
+    counts = (reading.users, reading.prompt_tokens, reading.cached_tokens)
+    return [
+        name,
+        *(ABSENT if count is None else f"{count:,.0f}" for count in counts),
+        number(reading.ttft_ms),
+        percent(reading.failed_share or None),
+        number(reading.server_queue_ms),
+        number(reading.server_prefill_ms),
+    ]
+
+
+def _prefill(found: Prefill) -> Iterator[str]:
+    def by_its_account(value: float | None) -> str:
+        return "" if value is None else f" By the server's timings: {number(value)}."
+
+    fixed = f"Fixed delay: {number(found.fixed_delay_ms)} ms."
+    yield fixed + by_its_account(found.server_fixed_delay_ms)
+    longest = f"{found.readings[-1].prompt_tokens:,.0f} tokens"
+    if found.tokens_per_s:
+        rate = f"Prefill: {number(found.tokens_per_s)} tokens a second, over {longest}."
+    else:
+        rate = f"Prefill: too fast to see in {longest}. Try a larger --longest."
+    yield rate + by_its_account(found.server_tokens_per_s)
+
+
+def _cache(found: Cache | None) -> str:
+    if found is None:
+        return "Cache: unknown, because the repeated prompt failed."
+    times = f"{number(found.repeat.ttft_ms)} ms against {number(found.first.ttft_ms)}"
+    if found.found:
+        return f"Cache: a repeated prompt starts {percent(found.saved_share)} sooner, in {times}."
+    return f"Cache: no clear benefit. A repeated prompt starts in {times}."
+
+
+def _queueing(found: Queueing) -> str:
+    alone, last = found.readings[0], found.readings[-1]
+    if found.knee_users is None:
+        return f"Queueing: no knee up to {last.users} at once."
+    times = f"TTFT is {number(last.ttft_ms)} ms, against {number(alone.ttft_ms)} alone"
+    failures = f", and {percent(last.failed_share)} fail" if last.failed_share else ""
+    return (
+        f"Queueing: the knee is at {found.knee_users} at once. At {last.users}, {times}{failures}."
+    )
+
+
+def _interference(found: Interference | None) -> str:
+    if found is None:
+        return "Long prompts: unknown, because no stream ran for long enough beside one."
+    verb = {"none": "does not disturb"}.get(found.effect, found.effect)
+    return (
+        f"Long prompts: one {verb} other streams. Their longest gap was "
+        f"{number(found.longest_gap_ms)} ms, against a usual {number(found.usual_gap_ms)}, "
+        f"during the {number(found.long_ttft_ms)} ms that it took to start."
+    )

@@ -1,0 +1,189 @@
+"""What to send and how hard, as the user states it."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from firstword.errors import FirstwordError
+from firstword.tools.traffic.arrivals import GAP_LAWS, Slot, arrival_times_s, fill_slots
+from firstword.tools.traffic.cells import MOST_TOKENS
+from firstword.tools.traffic.presets import preset, unseen_prompts
+from firstword.tools.traffic.prompts import read_prompts
+from firstword.tools.traffic.replay import replay
+from firstword.tools.traffic.traces import read_trace
+from firstword.tools.traffic.workload import PlannedConversation, Workload
+
+MOST_REQUESTS = 10_000_000
+
+_MOST_CONCURRENCY = 100_000
+_MOST_SCALE = 1000
+_DEFAULT_DURATION_S = 20.0
+_QUICK_LOOK_REQUESTS = 100
+_QUICK_LOOK_TIMEOUT_S = 30.0
+_TIMEOUT_S = 300.0
+_MOST_PRICED_REQUESTS = 10_000
+_UNSEEN_OUTPUT_TOKENS = 32
+
+
+def _require_positive(owner: object, **limits: float) -> None:
+    for name, limit in limits.items():
+        value, flag = getattr(owner, name), "--" + name.removesuffix("_s").replace("_", "-")
+        for each in value if isinstance(value, Sequence) else [value]:
+            if each is not None and not 0 < each <= limit:
+                raise FirstwordError(
+                    f"{flag} is {each:g}. It must be above 0 and at most {limit:,}."
+                )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traffic:
+    """One of `preset`, `prompts`, `trace` and `prompt_tokens`. The default is the chat preset."""
+
+    preset: str | None = None
+    prompts: str | Path | None = None
+    trace: str | Path | None = None
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None  # Replaces the traffic's own output lengths.
+    time_scale: float = 1.0
+    length_scale: float = 1.0
+    spread_ticks: bool = True
+    salted: bool = True
+    skip_bad_rows: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        _require_positive(self, prompt_tokens=MOST_TOKENS, output_tokens=MOST_TOKENS)
+        _require_positive(self, time_scale=_MOST_SCALE, length_scale=_MOST_SCALE)
+        if sum(map(bool, (self.preset, self.prompts, self.trace, self.prompt_tokens))) > 1:
+            raise FirstwordError("Give only one of --preset, --prompts, --trace, --prompt-tokens.")
+        if not self.trace and (self.time_scale, self.length_scale) != (1, 1):
+            raise FirstwordError("--time-scale and --length-scale apply only to a --trace.")
+        if not self.prompts and not self.salted:
+            raise FirstwordError("--no-salt applies only to --prompts.")
+
+    def workload(self) -> Workload:
+        if self.trace:
+            path = Path(self.trace)
+            trace = read_trace(
+                path, skip_bad_rows=self.skip_bad_rows, spread_ticks=self.spread_ticks
+            )
+            found = replay(
+                path.name, trace, time_scale=self.time_scale, length_scale=self.length_scale
+            )
+        elif self.prompts:
+            path = Path(self.prompts)
+            found = read_prompts(path, skip_bad_rows=self.skip_bad_rows, salted=self.salted)
+        elif self.prompt_tokens:
+            found = unseen_prompts(self.prompt_tokens, _UNSEEN_OUTPUT_TOKENS, self.seed)
+        else:
+            found = preset(self.preset or "chat", self.seed)
+        return with_output_tokens(found, self.output_tokens) if self.output_tokens else found
+
+
+def with_output_tokens(workload: Workload, tokens: int) -> Workload:
+    def resized(conversation: PlannedConversation) -> PlannedConversation:
+        turns = tuple(replace(turn, output_tokens=tokens) for turn in conversation.turns)
+        return replace(conversation, turns=turns)
+
+    return replace(workload, conversations=lambda: map(resized, workload.conversations()))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Point:
+    """One level of load. With neither a rate nor a trace's times, a request waits for the last."""
+
+    rate: float | None = None
+    arrivals: str | None = None  # A law of `GAP_LAWS`, or "trace".
+    concurrency: int | None = None
+    requests: int | None = None
+    duration_s: float | None = None
+
+    def __str__(self) -> str:
+        if self.arrivals is None:
+            return f"{self.concurrency} at a time" if self.concurrency else "as logged"
+        pace = f"{self.rate:.3g}/s {self.arrivals}" if self.rate else "the trace's pace"
+        pace = pace if (self.rate or 0) < 1000 else f"{self.rate:.0f}/s {self.arrivals}"
+        return f"{pace}, at most {self.concurrency} open" if self.concurrency else pace
+
+    def slots(self, workload: Workload, seed: int) -> Iterator[Slot]:
+        conversations, count = workload.conversations(), self.requests or 0
+        if self.rate and self.arrivals:
+            return fill_slots(arrival_times_s(self.arrivals, self.rate, count, seed), conversations)
+        traced = enumerate(itertools.islice(conversations, count))
+        slots = (Slot(each.start_s, number, each) for number, each in traced)
+        return itertools.takewhile(lambda slot: slot.due_s < (self.duration_s or math.inf), slots)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Load:
+    """Several rates or concurrencies make a sweep. Limits hold for each endpoint at each point."""
+
+    rate: float | Sequence[float] = ()  # Requests a second.
+    arrivals: str = "poisson"
+    concurrency: int | Sequence[int] = ()  # Beside a rate, a cap on open requests.
+    requests: int | None = None
+    duration_s: float | None = None
+    find_capacity: bool = False
+    share: float = 0.9  # Of requests that must be on target at capacity.
+    max_rate: float = 1024.0  # Where the search for capacity stops.
+    warmup: int = 2
+    timeout_s: float | None = None
+
+    def __post_init__(self) -> None:
+        _require_positive(self, rate=1_000_000, max_rate=1_000_000, concurrency=_MOST_CONCURRENCY)
+        _require_positive(self, requests=MOST_REQUESTS, duration_s=10**7, timeout_s=10**7, share=1)
+        if self.arrivals not in GAP_LAWS:
+            raise FirstwordError(f"--arrivals must be one of {', '.join(GAP_LAWS)}.")
+        if self.warmup < 0:
+            raise FirstwordError("--warmup cannot be negative.")
+        if self.find_capacity and max(len(self.rates), len(self.concurrencies)) > 1:
+            raise FirstwordError(
+                "--find-capacity makes its own sweep. Give one --rate to start at."
+            )
+
+    @property
+    def rates(self) -> Sequence[float]:
+        return self.rate if isinstance(self.rate, Sequence) else [self.rate]
+
+    @property
+    def concurrencies(self) -> Sequence[int]:
+        return self.concurrency if isinstance(self.concurrency, Sequence) else [self.concurrency]
+
+    def request_timeout_s(self, workload: Workload) -> float:
+        quick = self._is_quick_look(workload)
+        return self.timeout_s or (_QUICK_LOOK_TIMEOUT_S if quick else _TIMEOUT_S)
+
+    def points(self, workload: Workload, *, priced: bool) -> list[Point]:
+        if self.rates:
+            caps: Sequence[int | None] = self.concurrencies or [None]
+            return [self.at_rate(rate, cap) for cap in caps for rate in self.rates]
+        if workload.span_s is not None and not self.concurrencies:
+            requests = min(self.requests or MOST_REQUESTS, workload.requests or MOST_REQUESTS)
+            return [Point(arrivals="trace", requests=requests, duration_s=self.duration_s)]
+        duration_s = self.duration_s or (None if self.requests else _DEFAULT_DURATION_S)
+        most = self.requests or (_MOST_PRICED_REQUESTS if priced else None)
+        if self._is_quick_look(workload):
+            most = min(_QUICK_LOOK_REQUESTS, workload.requests or _QUICK_LOOK_REQUESTS)
+        return [
+            Point(concurrency=concurrency, requests=most, duration_s=duration_s)
+            for concurrency in self.concurrencies or [1]
+        ]
+
+    def at_rate(self, rate: float, cap: int | None, least_requests: int = 1) -> Point:
+        duration_s = self.duration_s or (math.inf if self.requests else _DEFAULT_DURATION_S)
+        requests = round(min(self.requests or math.inf, max(least_requests, rate * duration_s)))
+        if requests > MOST_REQUESTS:
+            raise FirstwordError(f"That is {requests:,} requests. The limit is {MOST_REQUESTS:,}.")
+        return Point(rate=rate, arrivals=self.arrivals, concurrency=cap, requests=requests)
+
+    def _is_quick_look(self, workload: Workload) -> bool:
+        stated = (
+            self.rates,
+            self.concurrencies,
+            self.requests,
+            self.duration_s,
+            self.find_capacity,
+        )
+        return not any(stated) and workload.span_s is None

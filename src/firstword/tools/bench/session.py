@@ -1,0 +1,278 @@
+"""A load test from start to finish: connect, calibrate, warm up, then run each point."""
+
+import asyncio
+import contextlib
+import math
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from firstword.errors import FirstwordError
+from firstword.records.record import Entry, RecordWriter, RequestRecord
+from firstword.records.summary import Target
+from firstword.tools.bench.capacity import CapacitySearch
+from firstword.tools.bench.client import Client
+from firstword.tools.bench.dialogue import Dialogue, Script
+from firstword.tools.bench.discovery import connect
+from firstword.tools.bench.driver import Lane, drive
+from firstword.tools.bench.endpoint import Credentials, Endpoint
+from firstword.tools.bench.pacing import run_precisely, watch_lag
+from firstword.tools.bench.plan import Load, Point, Traffic, with_output_tokens
+from firstword.tools.bench.results import Capacity, Results, Run, RunEnd, RunStart
+from firstword.tools.bench.spending import most_spent
+from firstword.tools.bench.token_counter import TokenCounter, calibrate, load_prose
+from firstword.tools.traffic.workload import Workload
+
+_WARMUP_OUTPUT_TOKENS = 4
+_LEAST_STEP_REQUESTS = 10
+_REFRESH_S = 0.5
+
+
+class Observer:
+    """Hears how a load test is going. This one keeps it to itself."""
+
+    def say(self, line: str) -> None:
+        pass
+
+    def show(self, runs: Sequence[Run], open_requests: Sequence[int]) -> None:
+        """Called twice a second, on the loop that is timing. With no runs when a point ends."""
+
+
+def bench(
+    *endpoints: str | Endpoint,
+    traffic: Traffic | None = None,
+    load: Load | None = None,
+    target: Target | None = None,
+    out: str | Path | None = None,
+) -> Results:
+    """Run a load test, and write each request's record to `out` as it finishes.
+
+    Ctrl-C returns what has finished. Bad input or a dead endpoint raises `FirstwordError`.
+    """
+    found = [Endpoint(each) if isinstance(each, str) else each for each in endpoints]
+    session = Session(found, traffic or Traffic(), load or Load(), target or Target(), Observer())
+    return session.run(Path(out) if out else None)
+
+
+@dataclass(frozen=True)
+class _Subject:
+    client: Client
+    ruler: TokenCounter
+    notes: tuple[str, ...]
+
+
+@dataclass
+class Session:
+    endpoints: Sequence[Endpoint]
+    traffic: Traffic
+    load: Load
+    target: Target
+    observer: Observer
+    _results: Results = field(default_factory=Results)
+    _writer: RecordWriter | None = None
+
+    def __post_init__(self) -> None:
+        self.endpoints = _named_apart(self.endpoints)
+        self.workload: Workload = self.traffic.workload()
+        priced = any(endpoint.prices for endpoint in self.endpoints)
+        self.points = self.load.points(self.workload, priced=priced)
+
+    def most_spent(self) -> dict[str, float]:
+        """For each endpoint that has prices."""
+        points = self.points
+        if self.load.find_capacity:
+            points = [self._step(rate) for rate in self._search().dearest_rates()]
+        return {
+            endpoint.label: most_spent(endpoint.prices, self.workload, points, self.load.warmup)
+            for endpoint in self.endpoints
+            if endpoint.prices
+        }
+
+    def run(self, out: Path | None) -> Results:
+        if not self.endpoints:
+            raise FirstwordError("Give a URL, such as http://localhost:8000, or a file of them.")
+        for endpoint in self.endpoints:
+            Credentials(endpoint)  # A missing key stops the test before anything is spent.
+        try:
+            run_precisely(lambda: self._run(out))
+        except* KeyboardInterrupt:
+            if not self._results.runs:
+                raise KeyboardInterrupt from None
+            self._results.cut_short = True
+        except* FirstwordError as errors:
+            raise _first(errors) from None
+        return self._results
+
+    async def _run(self, out: Path | None) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            timeout_s, forces = (
+                self.load.request_timeout_s(self.workload),
+                self.workload.forces_output,
+            )
+            clients = [
+                await stack.enter_async_context(connect(each, timeout_s, forces, self.observer.say))
+                for each in self.endpoints
+            ]
+            if out:
+                self._writer = stack.enter_context(RecordWriter(out, append=False))
+            subjects = await self._prepare(clients)
+            if self.load.find_capacity:
+                await self._find_capacities(subjects)
+            else:
+                for point in self.points:
+                    await self._run_point(subjects, point)
+
+    async def _prepare(self, clients: Sequence[Client]) -> list[_Subject]:
+        subjects: list[_Subject] = []
+        for client in clients:
+            name, model = client.endpoint.label, client.printable(client.model)
+            self.observer.say(f"{name}: {model}, by the {client.dialect.name} API. Warming up.")
+            subjects.append(await self._measure_up(client))
+            brief = with_output_tokens(self.workload, _WARMUP_OUTPUT_TOKENS)
+            script = Script(brief, subjects[-1].ruler, secrets.token_hex(8))
+            if self.traffic.salted:  # Unsalted, it would fill the cache for the run.
+                await Lane(0, client, script, lambda _: None).saturate(
+                    1, self.load.warmup, math.inf
+                )
+        return subjects
+
+    async def _measure_up(self, client: Client) -> _Subject:
+        name, notes = client.endpoint.label, list(self.workload.notes)
+        prose, ruler = load_prose(client.endpoint.tokenizer), None
+        if self.workload.sized:
+            ruler = await calibrate(client, prose, with_system=bool(self.workload.shared))
+            if not ruler and not client.endpoint.tokenizer:
+                notes.append(f"{name} gave no token counts, so prompt lengths are guessed.")
+        if {"ignore_eos", "min_tokens"} <= client.refused:
+            notes.append(f"{name} does not let output lengths be forced, so they are only limits.")
+        return _Subject(client, ruler or TokenCounter(prose), tuple(notes))
+
+    async def _find_capacities(self, subjects: Sequence[_Subject]) -> None:
+        """Endpoints take their steps in turn."""
+        searches = [(subject, self._search()) for subject in subjects]
+        try:
+            while steps := [(*each, rate) for each in searches if (rate := each[1].next_rate())]:
+                for subject, search, rate in steps:
+                    [run] = await self._run_point([subject], self._step(rate))
+                    passed = (run.summary.on_target or 0) >= self.load.share
+                    search.learn(rate, passed=passed, tester_limited=run.tester_limited)
+        finally:
+            for subject, search in searches:
+                capacity = Capacity(
+                    endpoint=subject.client.endpoint.label,
+                    share=self.load.share,
+                    rate=search.passed_rate,
+                    failed_rate=search.failed_rate,
+                    tester_limited=search.tester_limited,
+                )
+                self._results.capacities.append(capacity)
+                self._write(capacity)
+
+    def _search(self) -> CapacitySearch:
+        return CapacitySearch(next(iter(self.load.rates), 1.0), self.load.max_rate)
+
+    def _step(self, rate: float) -> Point:
+        return self.load.at_rate(
+            rate, next(iter(self.load.concurrencies), None), _LEAST_STEP_REQUESTS
+        )
+
+    async def _run_point(self, subjects: Sequence[_Subject], point: Point) -> list[Run]:
+        # A trace states tokens, so it is cut for each tokenizer. Other traffic is one text for all.
+        rulers = [(each if self.traffic.trace else subjects[0]).ruler for each in subjects]
+        scripts = [Script(self.workload, ruler, secrets.token_hex(8)) for ruler in rulers]
+        for subject, script in zip(subjects, scripts, strict=True):
+            await self._prime(subject.client, script)
+        group = secrets.token_hex(4)
+        runs = [self._start_run(subject, point, group) for subject in subjects]
+        lanes = [self._lane(*each) for each in zip(runs, subjects, scripts, strict=True)]
+        showing, interrupted = asyncio.create_task(self._keep_showing(runs, lanes)), True
+        async with watch_lag() as lags_ms:
+            try:
+                await drive(lanes, point, self.traffic.seed)
+                interrupted = False
+            finally:
+                showing.cancel()
+                for run, lane in zip(runs, lanes, strict=True):
+                    self._end_run(run, lane, lags_ms, interrupted=interrupted)
+                self.observer.show([], [])
+        return runs
+
+    async def _prime(self, client: Client, script: Script) -> None:
+        for primer in script.workload.primers if self.load.warmup else ():
+            await client.ask(Dialogue(script, 0, primer).next_prompt())
+
+    def _lane(self, run: Run, subject: _Subject, script: Script) -> Lane:
+        misses_left = (run.start.load.requests or 0) * (1 - self.load.share) + 1e-9
+
+        def on_record(record: RequestRecord) -> None:
+            nonlocal misses_left
+            run.records.append(record)
+            self._write(record)
+            if self.load.find_capacity:  # A step that can no longer pass need not go on.
+                misses_left -= not self.target.met_by(record)
+                lane.stopped = misses_left < 0
+
+        lane = Lane(run.start.number, subject.client, script, on_record)
+        return lane
+
+    def _start_run(self, subject: _Subject, point: Point, group: str) -> Run:
+        client = subject.client
+        start = RunStart(
+            number=len(self._results.runs),
+            endpoint=client.endpoint.label,
+            url=client.endpoint.public_url,
+            model=client.printable(client.model),
+            api=client.dialect.name,
+            traffic=self.workload.name,
+            load=point,
+            target=self.target,
+            prices=client.endpoint.prices,
+            group=group,
+            notes=subject.notes,
+        )
+        self._results.runs.append(run := Run(start))
+        self._write(start)
+        return run
+
+    def _end_run(
+        self, run: Run, lane: Lane, lags_ms: Sequence[float], *, interrupted: bool
+    ) -> None:
+        late_sends_ms = [record.latency.lag_ms or 0 for record in run.records]
+        lag_ms = max(np.percentile(each or [0], 99) for each in (lags_ms, late_sends_ms))
+        run.end = RunEnd(
+            number=run.start.number,
+            duration_s=round(lane.active_s, 6),
+            lag_p99_ms=round(float(lag_ms), 3),
+            most_open=lane.most_open,
+            unfinished=lane.open,
+            interrupted=interrupted,
+        )
+        self._write(run.end)
+
+    async def _keep_showing(self, runs: Sequence[Run], lanes: Sequence[Lane]) -> None:
+        while True:
+            self.observer.show(runs, [lane.open for lane in lanes])
+            await asyncio.sleep(_REFRESH_S)
+
+    def _write(self, entry: Entry) -> None:
+        if self._writer:
+            self._writer.write(entry)
+
+
+def _named_apart(endpoints: Sequence[Endpoint]) -> list[Endpoint]:
+    """Two endpoints at one address are told apart by their model, or else by a number."""
+    labels, named = [endpoint.label for endpoint in endpoints], []
+    for number, endpoint in enumerate(endpoints, 1):
+        if labels.count(endpoint.label) > 1:
+            models = [each.model for each in endpoints if each.label == endpoint.label]
+            mark = endpoint.model if models.count(endpoint.model) == 1 else None
+            endpoint = replace(endpoint, name=f"{endpoint.label} {mark or f'#{number}'}")
+        named.append(endpoint)
+    return named
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -1,0 +1,139 @@
+"""An HTTP response read as a model's stream, and judged when it ends."""
+
+import http
+import time
+from collections.abc import Callable
+
+import orjson
+
+from firstword.records.record import Outcome
+from firstword.tools.bench.connection import HttpResponse
+from firstword.tools.bench.dialects import Dialect
+from firstword.tools.bench.envelope import Envelope
+from firstword.tools.bench.reply import StreamedReply, error_message
+from firstword.tools.bench.sse import EventParser
+
+NOT_A_STREAM = "The reply is not a stream"
+
+_REJECTIONS = (429, 503, 529)
+_MOST_ERROR_BYTES = 1 << 16
+_ENVELOPE_TRIES = 8  # In a row. Some servers number or pad each event, so that no two are alike.
+
+
+class StreamDecoder(HttpResponse):
+    def __init__(self, dialect: Dialect, on_output: Callable[[], None] | None) -> None:
+        super().__init__()
+        self.reply = StreamedReply()
+        self._dialect, self._on_output = dialect, on_output
+        self._parser = EventParser()
+        self._over = False
+        self._envelope: Envelope | None = None
+        self._tries_left = _ENVELOPE_TRIES
+
+    def take(self, piece: bytes) -> bool:
+        reply = self.reply
+        reply.now_s = now_s = time.perf_counter()
+        if self._envelope and (text := self._envelope.open(piece)):
+            reply.pieces.append(text)
+            reply.stamps_s.append(now_s)
+            self._tries_left = _ENVELOPE_TRIES
+            return False
+        if self.status != 200:
+            return super().take(piece) or len(self.body) > _MOST_ERROR_BYTES
+        self._parse(piece)
+        if self._on_output and reply.stamps_s:
+            self._on_output()
+        return self._over
+
+    def ended(self) -> Outcome:
+        """For a response that arrived whole."""
+        reply, status = self.reply, self.status or 0
+        if status != 200:
+            reply.error = f"HTTP {status}: {_words_in(self.body) or _phrase(status)}"
+            if status in _REJECTIONS:
+                return Outcome.REJECTED
+            return Outcome.SERVER_ERROR if status >= 500 else Outcome.INVALID
+        if not self._over:
+            self._read_the_rest()
+        if reply.error:
+            return Outcome.STREAM_ERROR
+        if not reply.finished:
+            reply.error = "The stream ended before the reply did."
+            return Outcome.TRUNCATED
+        if not reply.stamps_s:
+            reply.error = "The reply held no output."
+            return Outcome.EMPTY
+        return Outcome.OK
+
+    def broken(self, cause: str, *, timed_out: bool) -> Outcome:
+        """What a server had already said stands, whatever then became of the connection."""
+        if self.status not in (None, 200) or self.reply.finished or self.reply.error:
+            return self.ended()
+        self.reply.error = (
+            f"The stream broke off. {cause}" if self.status and not timed_out else cause
+        )
+        return (
+            Outcome.TIMEOUT
+            if timed_out
+            else Outcome.TRUNCATED
+            if self.status
+            else Outcome.CONNECTION
+        )
+
+    def _parse(self, piece: bytes) -> None:
+        """A piece that is one whole event, whose only output is text, lends its envelope."""
+        reply, was_whole = self.reply, not self._parser.unparsed
+        texts, outputs = len(reply.pieces), len(reply.stamps_s)
+        for name, data in (events := self._parser.feed(piece)):
+            if not self._over:
+                self._read(name, data)
+        self._envelope = None
+        said_one = len(reply.pieces) - texts == len(reply.stamps_s) - outputs == len(events) == 1
+        if (
+            said_one
+            and was_whole
+            and self._tries_left
+            and not (self._parser.unparsed or self._over)
+        ):
+            self._tries_left -= 1
+            self._envelope = Envelope.around(reply.pieces[-1], piece)
+
+    def _read(self, name: bytes, data: bytes) -> None:
+        reply = self.reply
+        try:
+            event = orjson.loads(data)
+            if name == b"error" or event.get("error") or event.get("type") == "error":
+                reply.fail(event)
+            else:
+                self._dialect.read(event, reply)
+                if "timings" in event:
+                    reply.account(event["timings"])
+        except (ValueError, AttributeError, TypeError, KeyError):
+            if data.strip() == b"[DONE]":
+                reply.finished = self._over = True
+            elif name == b"error":
+                reply.fail(_words_in(data))
+            elif data.strip() and name != b"ping":
+                said = data.decode(errors="replace")
+                reply.fail(f"An event is not of the {self._dialect.name} API: {said}")
+        if reply.error or (reply.finished and not self._dialect.says_done):
+            self._over = True
+
+    def _read_the_rest(self) -> None:
+        content_type = self.headers.get(b"content-type", b"").decode(errors="replace")
+        if last := self._parser.finish():
+            if last[1].rstrip().endswith((b"}", b"]")):  # Or else it was cut off.
+                self._read(*last)
+        elif not (self.reply.finished or self.reply.stamps_s or "event-stream" in content_type):
+            self.reply.fail(f"{NOT_A_STREAM} ({content_type}): {_words_in(self._parser.unparsed)}")
+
+
+def _words_in(body: bytes | bytearray) -> str:
+    try:
+        return error_message(orjson.loads(body))
+    except ValueError:
+        return body.decode(errors="replace")
+
+
+def _phrase(status: int) -> str:
+    return next((known.phrase for known in http.HTTPStatus if known == status), "no reason given")

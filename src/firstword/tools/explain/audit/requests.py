@@ -1,0 +1,137 @@
+"""A file of prompts, both as the requests that a server would see and as rows to rewrite."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from firstword.textfile import read_text
+from firstword.tools.traffic.prompts import read_prompts
+from firstword.tools.traffic.rows import NoHeaderError, RowReader, plain_name
+from firstword.tools.traffic.workload import PlannedConversation, PlannedMessage
+
+Json = dict[str, Any]
+
+_SYSTEM_KEYS = ("system", "systemprompt", "instructions")
+_NESTING_KEYS = ("body", "messages", "conversations", "conversation", "turns")
+_PROMPT_KEYS = ("prompt", "prompts", "question", "instruction", "input", "query", "message")
+_TEXT_KEYS = (*_SYSTEM_KEYS, *_NESTING_KEYS, *_PROMPT_KEYS, "content", "value", "text")
+_ROLES = {
+    "user": "user",
+    "human": "user",
+    "system": "system",
+    "developer": "system",
+    "tool": "tool",
+}
+_KEY = re.compile(r'"([^"\\\n]{1,80})"\s*:')
+
+
+class Said(NamedTuple):
+    role: str
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class AuditedRequest:
+    messages: tuple[Said, ...]
+    tools: tuple[str, ...] = ()  # Each as JSON.
+
+
+@dataclass(frozen=True, slots=True)
+class TextSlot:
+    """Where in a row a message's text stands."""
+
+    role: str
+    owner: Any
+    key: str | int
+
+    @property
+    def said(self) -> Said:
+        return Said(self.role, self.owner[self.key])
+
+
+@dataclass(frozen=True, slots=True)
+class PromptFile:
+    requests: list[AuditedRequest]  # A dialogue gives one for each of the user's turns.
+    rows: list[Json]  # With every field that the file gave them.
+    notes: tuple[str, ...]
+
+
+def read_prompt_file(path: Path, *, skip_bad_rows: bool = False) -> PromptFile:
+    workload = read_prompts(path, skip_bad_rows=skip_bad_rows, salted=False)
+    conversations: list[PlannedConversation] = []
+    endless, turns = workload.conversations(), 0
+    while turns < (workload.requests or 0):
+        conversations.append(next(endless))
+        turns += len(conversations[-1].turns)
+    rows = _json_rows(path) or [_as_row(conversation) for conversation in conversations]
+    replies = dict(reply for row in rows for reply in _replies(row))
+    requests = [request for each in conversations for request in _requests(each, replies)]
+    return PromptFile(requests, rows, workload.notes)
+
+
+def slots(owner: Any, role: str = "user") -> Iterator[TextSlot]:
+    """In the order in which a model reads them, so a system prompt comes first."""
+    places: list[tuple[Any, str]] = []
+    if isinstance(owner, list):
+        places = [(index, role) for index in range(len(owner))]
+    elif isinstance(owner, dict):
+        keys = {plain_name(key): key for key in owner}
+        if speaker := keys.get("role", keys.get("from")):
+            role = _ROLES.get(str(owner[speaker]).strip().lower(), "assistant")
+        present = (name for name in _TEXT_KEYS if name in keys)
+        places = [(keys[name], "system" if name in _SYSTEM_KEYS else role) for name in present]
+    for key, own_role in places:
+        if isinstance(owner[key], str):
+            yield TextSlot(own_role, owner, key)
+        else:
+            yield from slots(owner[key], own_role)
+
+
+def _json_rows(path: Path) -> list[Json]:
+    """None for a table or plain text. Rows come with plain names, and get their spelling back."""
+    try:
+        rows = list(RowReader(path, lambda _: False, "", skip_bad_rows=True).map(dict))
+    except NoHeaderError:
+        return []
+    spellings = {plain_name(key): key for key in reversed(_KEY.findall(read_text(path)))}
+    return [{spellings.get(name, name): value for name, value in row.items()} for row in rows]
+
+
+def _as_row(conversation: PlannedConversation) -> Json:
+    turn = conversation.turns[0]
+    messages = [{"role": role, "content": text} for role, text in map(_said, turn.messages)]
+    return {"messages": messages, "max_tokens": turn.output_tokens, **conversation.options}
+
+
+def _replies(row: Json) -> Iterator[tuple[tuple[str, ...], Said]]:
+    """Each recorded reply, under all that the user had said before it."""
+    asked: list[str] = []
+    for slot in slots(row):
+        if slot.role == "user":
+            asked.append(slot.said.text)
+        elif slot.role == "assistant":
+            yield tuple(asked), slot.said
+
+
+def _requests(
+    conversation: PlannedConversation, replies: dict[tuple[str, ...], Said]
+) -> Iterator[AuditedRequest]:
+    tools = tuple(_json(tool) for tool in conversation.options.get("tools", ()))
+    messages: list[Said] = []
+    for turn in conversation.turns:
+        messages += map(_said, turn.messages)
+        yield AuditedRequest(tuple(messages), tools)
+        if reply := replies.get(tuple(text for role, text in messages if role == "user")):
+            messages.append(reply)
+
+
+def _said(message: PlannedMessage) -> Said:
+    calls = [_json(call["function"]) for call in message.fields.get("tool_calls", ())]
+    return Said(message.role, "".join([*map(str, message.parts), *calls]))
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

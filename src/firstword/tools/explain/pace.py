@@ -1,0 +1,127 @@
+"""When each token of a sample text appears, at a chosen pace or at a recorded one."""
+
+import functools
+import itertools
+import tomllib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from importlib import resources
+from typing import NamedTuple, Self
+
+from firstword.errors import FirstwordError
+from firstword.records.percentiles import nearest_rank
+from firstword.records.summary import answered
+from firstword.tools.explain.figures import parse_number
+from firstword.tools.explain.runs import LoggedRun
+
+SLOWEST_RATE, FASTEST_RATE = 5, 800
+MOST_TOKENS = 20_000
+
+_BORDER = "·"
+
+
+class SampleText(NamedTuple):
+    kind: str  # answer, thought, call, or result: what a tool said, which is not streamed.
+    tokens: list[str]
+    takes_ms: float
+
+
+class TimedToken(NamedTuple):
+    at_ms: float
+    kind: str
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Pace:
+    wait_ms: float  # Before the first token of each turn.
+    gaps_ms: tuple[float, ...]  # Before each later token, round and round.
+    name: str = ""
+
+    @classmethod
+    def steady(cls, rate: float, wait_ms: float) -> Self:
+        return cls(wait_ms, (1000 / rate,))
+
+    @classmethod
+    def replaying(cls, run: LoggedRun) -> Self | None:
+        """The median wait, and then the very bursts and stalls of the stream of median pace."""
+        good = answered(run.records)
+        waits_ms = sorted(r.latency.ttft_ms for r in good if r.latency.ttft_ms is not None)
+        streams = [record for record in good if (record.latency.tpot_ms or 0) > 0]
+        if not (waits_ms and streams):
+            return None
+        streams.sort(key=lambda record: record.latency.tpot_ms or 0)
+        latency = streams[nearest_rank(len(streams), 0.5)].latency
+        tpot_ms, chunks = latency.tpot_ms or 0, [max(0, gap) for gap in latency.gaps_ms]
+        # A chunk can hold several tokens. Those after its first come with no gap.
+        tokens = round(sum(chunks) / tpot_ms)
+        gaps_ms = [0.0] * tokens if 0 < tokens <= MOST_TOKENS else []
+        for index, gap_ms in enumerate(chunks if gaps_ms else ()):
+            gaps_ms[index * tokens // len(chunks)] += gap_ms
+        wait_ms = waits_ms[nearest_rank(len(waits_ms), 0.5)]
+        return cls(max(0, wait_ms), tuple(gaps_ms) or (tpot_ms,), run.name)
+
+    @property
+    def tokens_per_s(self) -> float:
+        return 1000 * len(self.gaps_ms) / sum(self.gaps_ms)
+
+
+@dataclass(frozen=True, slots=True)
+class Playback:
+    pieces: list[TimedToken]
+    tokens: int
+    tokens_per_s: float  # While it streams.
+    words_per_s: float
+    ttft_ms: float
+    total_ms: float
+
+
+def replays(runs: Iterable[LoggedRun]) -> list[Pace]:
+    if not (paces := list(filter(None, map(Pace.replaying, runs)))):
+        raise FirstwordError("That file holds no reply of two tokens or more, so it has no pace.")
+    return paces
+
+
+def parse_rate(text: str) -> float:
+    if not SLOWEST_RATE <= (rate := parse_number(text)) <= FASTEST_RATE:
+        raise FirstwordError(f"A rate is from {SLOWEST_RATE} to {FASTEST_RATE} tokens a second.")
+    return rate
+
+
+@functools.cache
+def samples() -> dict[str, list[SampleText]]:
+    text = resources.files(__package__).joinpath("samples.toml").read_text("utf-8")
+    return {
+        name: [
+            SampleText(p["kind"], p["text"].split(_BORDER), p.get("takes_ms", 0)) for p in passages
+        ]
+        for name, passages in tomllib.loads(text)["texts"].items()
+    }
+
+
+def play(sample: str, pace: Pace, tokens: int | None = None) -> Playback:
+    """The sample is cut short or repeated to make `tokens`."""
+    if not (passages := samples().get(sample.strip().lower())):
+        raise FirstwordError(f"There is no text {sample!r}. Use {', '.join(samples())}.")
+    tokens = tokens or sum(len(each.tokens) for each in passages if each.kind != "result")
+    pieces, streamed = [], []
+    for piece in _pieces(passages, pace):
+        pieces.append(piece)
+        if piece.kind != "result":
+            streamed.append(piece.text)
+        if len(streamed) == tokens:
+            break
+    words_per_s = pace.tokens_per_s * len("".join(streamed).split()) / tokens
+    return Playback(pieces, tokens, pace.tokens_per_s, words_per_s, pace.wait_ms, pieces[-1].at_ms)
+
+
+def _pieces(passages: list[SampleText], pace: Pace) -> Iterator[TimedToken]:
+    gaps_ms, now_ms, waits = itertools.cycle(pace.gaps_ms), 0.0, True
+    for kind, tokens, takes_ms in itertools.cycle(passages):
+        if kind == "result":
+            now_ms, waits = now_ms + takes_ms, True
+            yield TimedToken(round(now_ms, 3), kind, "".join(tokens))
+            continue
+        for token in tokens:
+            now_ms, waits = now_ms + (pace.wait_ms if waits else next(gaps_ms)), False
+            yield TimedToken(round(now_ms, 3), kind, token)

@@ -1,0 +1,60 @@
+"""A step takes as long as its arithmetic or its reading of memory, whichever is slower."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+
+from firstword.tools.explain.hardware import Hardware
+from firstword.tools.explain.shape import ModelShape
+
+
+class Limit(StrEnum):
+    COMPUTE = "compute"
+    BANDWIDTH = "memory bandwidth"
+
+
+@dataclass(frozen=True, slots=True)
+class StepTime:
+    weights_ms: float
+    attention_ms: float
+    limit: Limit  # Of whichever of the two takes longer.
+
+    @property
+    def ms(self) -> float:
+        return self.weights_ms + self.attention_ms
+
+
+@dataclass(frozen=True, slots=True)
+class Roofline:
+    shape: ModelShape
+    hardware: Hardware
+
+    def step(self, start: int, end: int, *, batch: int = 1, sampled: int = 1) -> StepTime:
+        """Each of `batch` requests advances from `start` to `end`, and samples so many rows."""
+        shape, hardware, tokens = self.shape, self.hardware, batch * (end - start)
+        multiplies = tokens * shape.token_parameters + batch * sampled * shape.head_parameters
+        weights = self._roof(
+            2 * multiplies / hardware.flops,
+            shape.parameters_read(tokens) * hardware.weight_bytes / hardware.bytes_per_s,
+        )
+        attention = self._roof(
+            batch * shape.attention_flops(start, end) / hardware.attention_flops,
+            batch * shape.kv_bytes(end) / hardware.kv_bytes_per_s,
+        )
+        return StepTime(weights[0], attention[0], max(weights, attention)[1])
+
+    def reading_ms(self, start: int, end: int) -> float:
+        """What these tokens add to a prompt that is read anyway."""
+        weights_s = 2 * (end - start) * self.shape.token_parameters / self.hardware.flops
+        attention_s = self.shape.attention_flops(start, end) / self.hardware.attention_flops
+        return 1000 * (weights_s + attention_s)
+
+    def _roof(self, compute_s: float, memory_s: float) -> tuple[float, Limit]:
+        limit = Limit.COMPUTE if compute_s > memory_s else Limit.BANDWIDTH
+        return 1000 * together_s(compute_s, memory_s, self.hardware.overlap), limit
+
+
+def together_s(compute_s: float, memory_s: float, overlap: float) -> float:
+    """A norm, from their sum to the larger of them. Partial overlap rounds the roof's corner."""
+    shorter_s, longer_s = sorted((compute_s, memory_s))
+    return longer_s * math.pow(1 + math.pow(shorter_s / longer_s, overlap), 1 / overlap)

@@ -1,0 +1,113 @@
+"""Puts a load on a fleet, by the rules that the load tester follows in real time."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from firstword.records.record import RequestRecord
+from firstword.settings import Settings
+from firstword.tools.bench.plan import Point
+from firstword.tools.simulator.fleet import Router, SimulatedFleet, to_earliest
+from firstword.tools.simulator.prompts import Transcript
+from firstword.tools.simulator.speed import Speed
+from firstword.tools.traffic.arrivals import Slot
+from firstword.tools.traffic.workload import Workload
+
+
+@dataclass(frozen=True, slots=True)
+class TrafficWindow:
+    """So much traffic at so much load. It is the same each time, simulated or real."""
+
+    workload: Workload
+    point: Point
+    seed: int = 0
+
+
+def simulate(
+    speed: Speed,
+    settings: Settings,
+    stretch: TrafficWindow,
+    *,
+    replicas: int = 1,
+    router: Router = to_earliest,
+    noise_seed: int = 0,
+) -> list[RequestRecord]:
+    """The records come in the order that their requests ended."""
+    fleet = SimulatedFleet(speed, settings, replicas, router, noise_seed)
+    for primer in stretch.workload.primers:
+        fleet.send(Transcript(0, primer, speed.host), fleet.clock.now_s, lambda _: None)
+        fleet.clock.run()
+    clients = (_Schedule if stretch.point.arrivals else _Users)(fleet, stretch)
+    fleet.clock.run()
+    return clients.records
+
+
+class _Schedule:
+    """Sends each request when it is due, and no turn before the answer that it quotes."""
+
+    def __init__(self, fleet: SimulatedFleet, stretch: TrafficWindow) -> None:
+        self.records: list[RequestRecord] = []
+        self._fleet, self._start_s = fleet, fleet.clock.now_s
+        self._free_places = stretch.point.concurrency or math.inf
+        self._held: deque[tuple[Transcript, float]] = deque()
+        self._transcripts: dict[int, Transcript] = {}
+        self._turns_due: dict[int, int] = {}
+        self._await(stretch.point.slots(stretch.workload, stretch.seed))
+
+    def _await(self, slots: Iterator[Slot]) -> None:
+        if slot := next(slots, None):
+            self._fleet.clock.at(self._start_s + slot.due_s, partial(self._fall_due, slot, slots))
+
+    def _fall_due(self, slot: Slot, slots: Iterator[Slot]) -> None:
+        if (number := slot.number) not in self._transcripts:
+            host = self._fleet.speed.host
+            self._transcripts[number] = Transcript(number, slot.conversation, host)
+            self._turns_due[number] = 0
+        self._turns_due[number] += 1
+        if self._turns_due[number] == 1:
+            self._held.append((self._transcripts[number], self._fleet.clock.now_s))
+            self._send()
+        self._await(slots)
+
+    def _send(self) -> None:
+        while self._held and self._free_places:
+            self._free_places -= 1
+            transcript, due_s = self._held.popleft()
+            self._fleet.send(transcript, due_s, partial(self._hear, transcript))
+
+    def _hear(self, transcript: Transcript, record: RequestRecord) -> None:
+        self.records.append(record)
+        self._free_places += 1
+        self._turns_due[transcript.number] -= 1
+        if transcript.is_over:
+            del self._transcripts[transcript.number]
+        elif self._turns_due[transcript.number]:
+            self._held.append((transcript, self._fleet.clock.now_s))
+        self._send()
+
+
+class _Users:
+    """Keeps so many requests open, with no pauses between turns."""
+
+    def __init__(self, fleet: SimulatedFleet, stretch: TrafficWindow) -> None:
+        self.records: list[RequestRecord] = []
+        self._fleet, point = fleet, stretch.point
+        self._conversations = enumerate(stretch.workload.conversations())
+        self._left = point.requests or math.inf
+        self._end_s = fleet.clock.now_s + (point.duration_s or math.inf)
+        for _ in range(point.concurrency or 1):
+            self._ask(None)
+
+    def _ask(self, transcript: Transcript | None) -> None:
+        fleet = self._fleet
+        if self._left and fleet.clock.now_s < self._end_s:
+            self._left -= 1
+            if transcript is None or transcript.is_over:
+                transcript = Transcript(*next(self._conversations), fleet.speed.host)
+            fleet.send(transcript, fleet.clock.now_s, partial(self._hear, transcript))
+
+    def _hear(self, transcript: Transcript, record: RequestRecord) -> None:
+        self.records.append(record)
+        self._ask(transcript)

@@ -1,0 +1,50 @@
+"""A device's speed, from its maker's figures. All that comes of it is an estimate."""
+
+from firstword.errors import FirstwordError
+from firstword.settings import CUDA_STEP_TOKENS, Settings
+from firstword.tools.explain.hardware import Hardware
+from firstword.tools.explain.shape import ModelShape
+from firstword.tools.simulator.speed import STEP_SIZES, Speed, Steps
+from firstword.units import format_size
+
+FLOPS_SHARE, BANDWIDTH_SHARE, MEMORY_SHARE = 0.6, 0.8, 0.9  # Of the peaks, assumed within reach.
+_PAGE_TOKENS = 128  # Prefixes are shared to the token anyway, and fewer pages simulate faster.
+_FAR = 4096
+
+
+def speed_on(hardware: Hardware, shape: ModelShape, settings: Settings) -> Speed:
+    def multiply_s(parameters: float) -> float:
+        return 2 * parameters / (FLOPS_SHARE * hardware.flops)
+
+    def read_s(size_bytes: float) -> float:
+        return size_bytes / (BANDWIDTH_SHARE * hardware.bytes_per_s)
+
+    def layers_s(tokens: int) -> float:
+        size_bytes = (shape.parameters_read(tokens) - shape.head_parameters) * hardware.weight_bytes
+        return max(multiply_s(tokens * shape.token_parameters), read_s(size_bytes))
+
+    pair_flops = shape.attention_flops(_FAR - 1, _FAR) / _FAR
+    steps = Steps(
+        layers_s=tuple(map(layers_s, STEP_SIZES)),
+        head_s=read_s(shape.head_parameters * hardware.weight_bytes),
+        output_s=multiply_s(shape.head_parameters),
+        pair_s=pair_flops / (FLOPS_SHARE * hardware.attention_flops),
+        key_s=read_s(shape.kv_bytes(_FAR) / _FAR),
+    )
+    weights_bytes = round(shape.parameters * hardware.weight_bytes)
+    room_bytes = MEMORY_SHARE * hardware.memory_bytes - weights_bytes
+    cache_bytes = min(room_bytes, settings.cache_bytes or room_bytes)
+    if (pages := int(cache_bytes / shape.kv_bytes(1) / _PAGE_TOKENS)) < 1:
+        raise FirstwordError(
+            f"Weights of {format_size(weights_bytes)} leave no room for a cache on "
+            f"{hardware.title}. Raise --devices, or lower --precision."
+        )
+    context_tokens = settings.max_context or shape.architecture.context_tokens
+    return Speed(
+        title=f"{hardware.title}, {hardware.precision}",
+        steps=steps,
+        pages=pages,
+        page_tokens=_PAGE_TOKENS,
+        step_tokens=CUDA_STEP_TOKENS,
+        context_tokens=min(context_tokens, pages * _PAGE_TOKENS),
+    )

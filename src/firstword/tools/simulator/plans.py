@@ -1,0 +1,96 @@
+"""How many of which device hold some traffic on target, and at what cost."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from firstword.settings import Settings
+from firstword.tools.bench.output.tables import percent
+from firstword.tools.bench.plan import Load
+from firstword.tools.bench.results import Results, Run
+from firstword.tools.simulator.datasheet import BANDWIDTH_SHARE, FLOPS_SHARE
+from firstword.tools.simulator.runs import Simulation
+from firstword.tools.simulator.speed import Speed
+from firstword.tools.traffic.workload import Workload
+
+_MEASURED = "Simulated, from steps that were timed on this machine."
+_ESTIMATED = (
+    f"An estimate: simulated at {FLOPS_SHARE:.0%} of the maker's peak arithmetic and "
+    f"{BANDWIDTH_SHARE:.0%} of its bandwidth, with no speculation and no network."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    """What one replica runs on."""
+
+    speed: Speed
+    measured: bool
+    hourly_price: float | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FleetEstimate:
+    hardware: str
+    load: str
+    replicas: int | None  # None if no number of them holds the target.
+    on_target: float
+    cost_per_hour: float | None
+    cost_per_million_requests: float | None
+    sentence: str
+
+
+def plan_fleets(
+    devices: Sequence[Device],
+    replicas: int | None,
+    settings: Settings,
+    workload: Workload,
+    load: Load,
+    seed: int,
+    say: Callable[[str], None],
+) -> tuple[Results, list[FleetEstimate]]:
+    """With no number of replicas, it finds the least that will do."""
+    results, plans = Results(), []
+    for device in devices:
+        note = _MEASURED if device.measured else _ESTIMATED
+        simulation = Simulation(device.speed, settings, workload, seed, (note,))
+        say(f"Simulating {workload.name} on {device.speed.title}.")
+        if load.find_capacity:
+            found = simulation.find_capacity(load, replicas or 1)
+            results.runs += found.runs
+            results.capacities += found.capacities
+            continue
+        for point in load.points(workload, priced=False):
+            count, run = (
+                (replicas, simulation.run(point, replicas))
+                if replicas
+                else simulation.fewest_replicas(point, load.share)
+            )
+            results.runs.append(run)
+            if replicas != 1 or not device.measured or device.hourly_price is not None:
+                plans.append(_plan(device, count, run, load.share))
+    return results, plans
+
+
+def _plan(device: Device, replicas: int | None, run: Run, share: float) -> FleetEstimate:
+    title, on_target = device.speed.title, run.summary.on_target or 0.0
+    per_hour = per_million = None
+    if replicas is None:
+        words = (
+            f"no number of {title} keeps {percent(share)} on target. With nobody waiting for "
+            f"others, {percent(on_target)} are"
+        )
+    else:
+        words = f"{replicas} of {title} keep{'s' * (replicas == 1)} {percent(on_target)} on target"
+        if device.hourly_price is not None and run.summary.answered_per_s:
+            per_hour = replicas * device.hourly_price
+            per_million = 1e6 * per_hour / 3600 / run.summary.answered_per_s
+            words += f", for {per_hour:,.2f} an hour, or {per_million:,.2f} a million requests"
+    return FleetEstimate(
+        hardware=title,
+        load=str(run.start.load),
+        replicas=replicas,
+        on_target=on_target,
+        cost_per_hour=per_hour,
+        cost_per_million_requests=per_million,
+        sentence=f"Estimate, at {run.start.load}: {words}.",
+    )

@@ -1,0 +1,101 @@
+"""What a model's work truly costs on some machine. The policy has its own, cruder, estimate."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from firstword.records.record import RequestRecord
+from firstword.serving.scheduling.cost import CostModel, StepShape
+from firstword.settings import CPU_STEP_TOKENS
+
+STEP_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 2048)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Steps:
+    """The backend's part."""
+
+    layers_s: tuple[float, ...]  # For the first few `STEP_SIZES`, or for all.
+    head_s: float  # To read the output head, if the step samples at all.
+    output_s: float
+    pair_s: float
+    key_s: float
+    noise: float = 0.03  # The deviation of a step's logarithm from its neighbours'.
+    drift: float = 0.02  # And of one second's from another's.
+
+    def seconds(self, load: StepShape) -> float:
+        above = min(max(1, bisect_left(STEP_SIZES, load.tokens)), len(self.layers_s) - 1)
+        fewer, more = STEP_SIZES[above - 1 : above + 1]
+        less_s, more_s = self.layers_s[above - 1 : above + 1]
+        return (
+            less_s
+            + (more_s - less_s) * (load.tokens - fewer) / (more - fewer)
+            + (self.head_s + load.outputs * self.output_s if load.outputs else 0)
+            + load.pairs * self.pair_s
+            + load.keys * self.key_s
+        )
+
+    def estimate(self) -> CostModel:
+        """What a policy would start from."""
+        return CostModel(
+            weights_s=self.layers_s[0] + self.head_s,
+            token_s=self.layers_s[-1] / STEP_SIZES[len(self.layers_s) - 1],
+            pair_s=self.pair_s,
+            key_s=self.key_s,
+            output_s=self.output_s,
+        )
+
+    @classmethod
+    def as_estimated(cls, cost: CostModel) -> Self:
+        return cls(
+            layers_s=tuple(cost.seconds(StepShape(tokens)) for tokens in STEP_SIZES),
+            head_s=0.0,
+            output_s=cost.output_s,
+            pair_s=cost.pair_s,
+            key_s=cost.key_s,
+        )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Host:
+    """The part of Python and HTTP. The defaults are for a machine that was not measured."""
+
+    request_s: float = 0.002  # From the client to the scheduler and back.
+    prompt_token_s: float = 2e-6
+    step_s: float = 2e-4
+    stream_s: float = 3e-5  # For each stream in a step.
+    template_tokens: int = 10  # Around a lone user message.
+    system_template_tokens: int = 15
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DraftProfile:
+    """How speculation fares, which depends on text that a simulation does not have."""
+
+    accepted_share: float = 0.0  # Of a lone stream's tokens.
+    hit_chance: float = 0.5  # Of one draft token.
+    drafting_s: float = 0.0
+
+    @classmethod
+    def seen_in(cls, records: Sequence[RequestRecord]) -> Self:
+        timings = [record.timings for record in records if record.timings]
+        if not (accepted := sum(each.accepted_tokens or 0 for each in timings)):
+            return cls()
+        drafted = sum(each.drafted_tokens or 0 for each in timings)
+        return cls(
+            accepted_share=min(0.9, accepted / sum(r.tokens.output or 0 for r in records)),
+            hit_chance=min(max(accepted / drafted, 0.1), 0.95),
+        )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Speed:
+    title: str
+    steps: Steps
+    pages: int
+    page_tokens: int
+    context_tokens: int
+    step_tokens: int = CPU_STEP_TOKENS  # Where the settings leave that open.
+    host: Host = field(default_factory=Host)
+    speculation: DraftProfile = field(default_factory=DraftProfile)

@@ -1,0 +1,89 @@
+"""What a candidate must show, in rounds beside the current settings, before it replaces them."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from firstword.tools.tuning.goal import Goal, Records, errors
+from firstword.units import format_size
+
+LEAST_ROUNDS = 3
+LEAST_GAIN = 0.03
+_EXACT_UP_TO = 12
+_FALSE_WINS = 0.04  # The chance that noise alone passes one of a contest's candidates.
+
+
+@dataclass(frozen=True, slots=True)
+class Gate:
+    name: str
+    passed: bool
+    evidence: str
+
+
+def traffic_gates(
+    goal: Goal, current: Sequence[Records], candidate: Sequence[Records], candidates: int = 1
+) -> list[Gate]:
+    """Records come by round. The more `candidates` were tried, the more proof it takes."""
+    before, after = ([r for records in side for r in records] for side in (current, candidate))
+    failed, failed_before = errors(after), errors(before)
+    pace_ms, slowest_ms = goal.tpot_ms(after), goal.slowest_pace_ms(before)
+    return [
+        Gate(
+            "errors",
+            failed * len(before) <= failed_before * len(after),
+            f"{failed} of {len(after)} failed, against {failed_before} of {len(before)}",
+        ),
+        Gate(
+            "pace", pace_ms <= slowest_ms, f"TPOT {pace_ms:.3g} ms, where {slowest_ms:.3g} may be"
+        ),
+        _gain_gate(goal, log_ratios(goal, current, candidate), candidates, before, after),
+    ]
+
+
+def memory_gate(goal: Goal, peak_bytes: int) -> Gate:
+    limit = f", where {format_size(goal.memory_bytes)} may be" if goal.memory_bytes else ""
+    fits = peak_bytes <= (goal.memory_bytes or math.inf)
+    return Gate("memory", fits, f"{format_size(peak_bytes)} of host memory at most{limit}")
+
+
+def log_ratios(goal: Goal, current: Sequence[Records], candidate: Sequence[Records]) -> list[float]:
+    """For each round. Below zero, the candidate was quicker."""
+    rounds = zip(current, candidate, strict=False)
+    return [math.log(goal.ttft_ms(new) / goal.ttft_ms(old)) for old, new in rounds if old and new]
+
+
+def chance_of_luck(differences: Sequence[float]) -> float:
+    """Of a sum this far below zero, were each as likely to have had the other sign.
+
+    That assumes nothing of their shape, and one round in which a side collapsed cannot spoil it.
+    """
+    count = len(differences)
+    if count <= _EXACT_UP_TO:
+        signs = np.array(list(itertools.product((1, -1), repeat=count)))
+    else:
+        signs = np.random.default_rng(0).choice((1, -1), (2**_EXACT_UP_TO, count))
+    return float(np.mean(signs @ np.array(differences) <= sum(differences) + 1e-12))
+
+
+def _gain_gate(
+    goal: Goal, ratios: Sequence[float], candidates: int, before: Records, after: Records
+) -> Gate:
+    """Rounds are the samples, not requests: those of one round share the machine's mood."""
+    if len(ratios) < LEAST_ROUNDS:
+        return Gate("gain", False, f"{len(ratios)} rounds are too few to tell it from noise")
+    gain, luck = 1 - math.exp(float(np.mean(ratios))), chance_of_luck(ratios)
+    before_ms, after_ms = goal.ttft_ms(before), goal.ttft_ms(after)
+    if gain > 0 and after_ms >= before_ms:  # It won the quiet rounds, and lost where it counts.
+        return Gate(
+            "gain", False, f"{goal.name} {after_ms:,.0f} ms in all, against {before_ms:,.0f}"
+        )
+    return Gate(
+        "gain",
+        gain >= LEAST_GAIN and luck <= _FALSE_WINS / candidates,
+        f"{goal.name} {abs(gain):.0%} {'lower' if gain >= 0 else 'higher'} over {len(ratios)} "
+        f"rounds, and lower in {sum(ratio < 0 for ratio in ratios)} of them (p = {luck:.3f}, where "
+        f"{_FALSE_WINS / candidates:.3f} and {LEAST_GAIN:.0%} are needed)",
+    )

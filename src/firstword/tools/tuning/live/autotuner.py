@@ -1,0 +1,155 @@
+"""A pilot on a thread of its own, at the controls of a real server."""
+
+import hmac
+import logging
+import os
+import pickle
+import secrets
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from statistics import median
+from typing import IO, Any
+
+from firstword.errors import FirstwordError
+from firstword.records.record import PREFIX_RUN_TOKENS, Outcome, Prefix, RecordWriter, RequestRecord
+from firstword.records.summary import Target
+from firstword.serving.engine.rules import Rules
+from firstword.serving.engine.runtime import Runtime
+from firstword.settings import Settings
+from firstword.tools.simulator.prompts import MARKER_TOKENS
+from firstword.tools.simulator.speed import DraftProfile, Host, Speed, Steps
+from firstword.tools.tuning.goal import Goal, Records
+from firstword.tools.tuning.live import search
+from firstword.tools.tuning.live.controller import Controller, Decision, Proposal
+
+_KEPT_RECORDS, _SHOWN_DECISIONS = 4000, 20
+_SEARCH_SLICES = 2
+
+
+class _Closed(Exception):
+    """Unwinds the pilot from wherever it waits."""
+
+
+class Autotuner:
+    def __init__(self, runtime: Runtime, settings: Settings, slice_s: float, log: Path) -> None:
+        self._runtime, self._log = runtime, RecordWriter(log)
+        self._records: deque[RequestRecord] = deque(maxlen=_KEPT_RECORDS)
+        self._decisions: deque[Decision] = deque(maxlen=_SHOWN_DECISIONS)
+        self._salt, self._closed = secrets.token_bytes(32), threading.Event()
+        goal = Goal(target=Target.from_seconds(settings.ttft_s, settings.tpot_s))
+        settings = settings.with_step_tokens(runtime.loop.scheduler.limits.max_num_batched_tokens)
+        self._pilot = Controller(self, settings, goal, slice_s, self._record)
+        self._thread = threading.Thread(target=self._run, name="autotune", daemon=True)
+        self._thread.start()
+
+    def hear(self, record: RequestRecord, prompt: Sequence[int], partition: str) -> None:
+        if record.outcome is not Outcome.INVALID:
+            salt = hmac.digest(self._salt, ascii(partition).encode(), "sha256")
+            self._records.append(replace(record, prefix=Prefix.of(prompt, salt)))
+
+    def status(self) -> dict[str, Any]:
+        return {"state": self._pilot.state, "decisions": list(map(asdict, list(self._decisions)))}
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        self._log.close()
+
+    def now_s(self) -> float:
+        return time.time()
+
+    def wait(self, seconds: float) -> None:
+        if self._closed.wait(seconds):
+            raise _Closed
+
+    def records(self) -> Records:
+        return list(self._records)
+
+    def follow(self, settings: Settings) -> None:
+        self._runtime.loop.follow(Rules.of(settings))
+
+    def propose(self, current: Settings, window: Records) -> Proposal:
+        pilot = self._pilot
+        asked = search.Question(
+            current, self._speed(window), pilot.goal, window, _SEARCH_SLICES * pilot.slice_s
+        )
+        with (
+            tempfile.TemporaryFile() as question,
+            subprocess.Popen(
+                [sys.executable, "-m", search.__name__],
+                stdin=_holding(question, pickle.dumps(asked)),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+            ) as process,
+        ):
+            try:
+                search.yield_to_others(process.pid)
+                answer, complaint = self._await(process)
+            finally:
+                process.kill()
+        if process.returncode:
+            last_line = complaint.decode(errors="replace").strip().rpartition("\n")[2]
+            return Proposal(None, fault=f"The search failed: {last_line}")
+        proposal: Proposal = pickle.loads(answer)
+        return proposal
+
+    def _await(self, process: subprocess.Popen[bytes]) -> tuple[bytes, bytes]:
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                return process.communicate(timeout=0.5)
+            self.wait(0)
+
+    def _speed(self, window: Records) -> Speed:
+        """Timing steps would disturb the server, so this is what its own steps have taught it."""
+        scheduler = self._runtime.loop.scheduler
+        timings = [record.timings for record in window if record.timings]
+        tokenize_s = median([each.tokenize_ms or 0 for each in timings] or [0]) / 1000
+        # Hashes cannot show that all prompts open alike for less than one run, but the cache does.
+        opening_tokens = min(median(r.tokens.cached or 0 for r in window), PREFIX_RUN_TOKENS)
+        return Speed(
+            title="this server",
+            steps=Steps.as_estimated(scheduler.cost),
+            pages=scheduler.cache.pages,
+            page_tokens=scheduler.cache.page_tokens,
+            context_tokens=self._runtime.context_tokens,
+            host=Host(
+                request_s=tokenize_s,
+                prompt_token_s=0,
+                stream_s=0,
+                template_tokens=round(opening_tokens) + MARKER_TOKENS,
+            ),
+            speculation=DraftProfile.seen_in(window),
+        )
+
+    def _run(self) -> None:
+        try:
+            while True:
+                self.wait(self._pilot.slice_s / 4)
+                self._pilot.look()
+        except _Closed:
+            pass
+        except Exception:
+            self._pilot.state = "Stopped by a fault. The settings stay as they are."
+            logging.getLogger(__name__).exception("Autotuning has stopped.")
+
+    def _record(self, decision: Decision) -> None:
+        self._decisions.appendleft(decision)
+        try:
+            self._log.write(decision)
+        except FirstwordError as error:
+            logging.getLogger(__name__).warning("%s", error)
+
+
+def _holding(file: IO[bytes], content: bytes) -> IO[bytes]:
+    file.write(content)
+    file.seek(0)
+    return file

@@ -1,0 +1,149 @@
+"""How to start another engine, and which of its options to search."""
+
+import re
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+
+from firstword.config_file import check_key, read_toml
+from firstword.errors import FirstwordError
+from firstword.tools.launching import Command
+from firstword.tools.tuning.study import Choices, Space
+from firstword.units import parse_duration_s
+
+_KEYS = ("name", "command", "start-timeout", "environment", "options")
+_OPTION_KEYS = ("choices", "from", "to", "log", "current")
+_GIVEN = ("model", "port")
+_PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w-]*)\}")
+_SHIPPED = Path(__file__).with_name("recipes")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    name: str
+    parts: Sequence[Sequence[str]]  # Of the command, in words.
+    space: Space
+    current: Choices
+    environment: Mapping[str, str]
+    start_timeout_s: float
+
+    def words(self, model: str, port: object, choices: Choices) -> list[str]:
+        """A part is left out if its placeholder has no value. A value never becomes two words."""
+        values = {"model": model, "port": port, **choices}
+        filled = (
+            _PLACEHOLDER.sub(lambda found: _as_text(values[found[1]]), word)
+            for part in self.parts
+            if _placeholders(part) <= values.keys()
+            for word in part
+        )
+        return [word for word in filled if word]
+
+    def check_program(self, model: str) -> None:
+        program = self.words(model, 0, self.current)[0]
+        if not shutil.which(program, path=self.environment.get("PATH")):
+            raise FirstwordError(f"Cannot run {self.name}: there is no {program!r} on the PATH.")
+
+    def command(self, model: str, choices: Choices) -> Command:
+        return Command(
+            lambda port: self.words(model, port, choices), self.environment, self.start_timeout_s
+        )
+
+
+def read_recipe(name: str) -> Recipe:
+    """One that ships, or a file."""
+    shipped = {path.stem: path for path in sorted(_SHIPPED.glob("*.toml"))}
+    if not (path := shipped.get(name.lower(), Path(name))).exists():
+        raise FirstwordError(
+            f"There is no engine or recipe {name!r}. Use firstword, {', '.join(shipped)} or a file."
+        )
+    document = read_toml(path)
+    for key in document:
+        check_key(key, _KEYS, path)
+    try:
+        options = _table(document, "options")
+        recipe = Recipe(
+            name=str(document.get("name", path.stem)),
+            parts=_parts(document.get("command")),
+            space={name: _distribution(name, option) for name, option in options.items()},
+            current={name: o["current"] for name, o in options.items() if "current" in o},
+            environment={k: _as_text(v) for k, v in _table(document, "environment").items()},
+            start_timeout_s=parse_duration_s(str(document.get("start-timeout", "2m"))),
+        )
+        _check_placeholders(recipe)
+    except FirstwordError as error:
+        raise FirstwordError(f"{path}: {error}") from None
+    return recipe
+
+
+def _table(document: Mapping[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(table := document.get(key, {}), dict):
+        raise FirstwordError(f"{key} must be a table, written [{key}].")
+    return table
+
+
+def _parts(command: object) -> list[list[str]]:
+    parts = [command] if isinstance(command, str) else command
+    if not (isinstance(parts, list) and parts and all(isinstance(part, str) for part in parts)):
+        raise FirstwordError("command must be a text, or a list of texts.")
+    try:
+        return [shlex.split(part) for part in parts]
+    except ValueError as error:
+        raise FirstwordError(f"command: {error}.") from None
+
+
+def _distribution(name: str, option: Any) -> BaseDistribution:
+    match option:
+        case [_, *_] if all(isinstance(choice, str | int | float) for choice in option):
+            return CategoricalDistribution(option)
+        case dict():
+            for key in option:
+                check_key(key, _OPTION_KEYS, name)
+            if "choices" in option:
+                return _distribution(name, option["choices"])
+    match option:
+        case {"from": int() | float() as low, "to": int() | float() as high} if (
+            -1e15 < low <= high < 1e15
+        ):
+            if (log := bool(option.get("log"))) and low <= 0:
+                raise FirstwordError(f"{name}: a range with log must start above zero.")
+            if isinstance(low, int) and isinstance(high, int):
+                return IntDistribution(low, high, log=log)
+            return FloatDistribution(low, high, log=log)
+    raise FirstwordError(f"{name} must be a list of choices, or {{ from = LOW, to = HIGH }}.")
+
+
+def _check_placeholders(recipe: Recipe) -> None:
+    used = set().union(*map(_placeholders, recipe.parts))
+    for name in sorted(used):
+        check_key(name, [*_GIVEN, *recipe.space], "command")
+    if unused := {"port", *recipe.space} - used:
+        raise FirstwordError(f"command has no {{{min(unused)}}}.")
+    if not recipe.space or recipe.space.keys() & _GIVEN:
+        raise FirstwordError("[options] must name what to search, other than model and port.")
+    has_value = {*_GIVEN, *recipe.current}
+    for part in recipe.parts:
+        is_needed = part is recipe.parts[0] or "port" in _placeholders(part)
+        if is_needed and (unset := _placeholders(part) - has_value):
+            raise FirstwordError(
+                f"{min(unset)} needs a `current` value, or a part of the command to itself."
+            )
+    if not recipe.parts[0]:
+        raise FirstwordError("command must start with a program.")
+
+
+def _placeholders(words: Sequence[str]) -> set[str]:
+    return {name for word in words for name in _PLACEHOLDER.findall(word)}
+
+
+def _as_text(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,103 @@
+"""One round: a fresh server, one stretch of traffic, in real time."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from statistics import median
+
+from firstword.errors import FirstwordError
+from firstword.records.record import Outcome, RequestRecord
+from firstword.records.summary import answered
+from firstword.tools.bench.dialogue import Dialogue, Script
+from firstword.tools.bench.discovery import connect
+from firstword.tools.bench.driver import Lane, drive
+from firstword.tools.bench.endpoint import Endpoint
+from firstword.tools.bench.pacing import run_precisely
+from firstword.tools.bench.token_counter import TokenCounter, calibrate
+from firstword.tools.launching import Command, Server, ServerFailed, launched
+from firstword.tools.simulator.clients import TrafficWindow
+from firstword.tools.traffic.prose import Prose
+from firstword.tools.tuning.agreement import Answer, ask_for_answers
+from firstword.tools.tuning.goal import Goal
+
+_LEAST_PATIENCE_S = 30.0
+_PATIENCE_TARGETS = 10  # A reply that takes this many times its targets counts as hung.
+_MEMORY_EVERY_S = 0.5
+_LEAST_LONG_TOKENS = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Round:
+    records: Sequence[RequestRecord]
+    peak_bytes: int
+    answers: Sequence[Answer] = ()
+
+
+@dataclass
+class Tester:
+    """All its rounds of one stretch send the same text."""
+
+    goal: Goal
+    least_patience_s: float = _LEAST_PATIENCE_S
+    _ruler: TokenCounter | None = field(default=None, init=False)
+    _long_tokens: int = field(default=0, init=False)
+
+    def run(self, command: Command, stretch: TrafficWindow, *, with_answers: bool = False) -> Round:
+        """Raises ServerFailed."""
+        with launched(command) as server:
+            try:
+                records, peak_bytes, model = run_precisely(lambda: self._drive(server, stretch))
+            except FirstwordError as error:
+                server.check_alive()
+                raise ServerFailed(str(error)) from None
+            server.check_alive()
+            if not answered(records):
+                raise ServerFailed(f"it answered no request. {records[0].error}")
+            if not with_answers:
+                return Round(records, peak_bytes)
+            usual = median(record.tokens.prompt or 0 for record in answered(records))
+            self._long_tokens = self._long_tokens or max(_LEAST_LONG_TOKENS, round(usual))
+            wanted = self.goal.most_kl is not None
+            answers = ask_for_answers(server, model, self._long_tokens, with_logprobs=wanted)
+        return Round(records, peak_bytes, answers)
+
+    async def _drive(
+        self, server: Server, stretch: TrafficWindow
+    ) -> tuple[list[RequestRecord], int, str]:
+        workload, slots = (
+            stretch.workload,
+            list(stretch.point.slots(stretch.workload, stretch.seed)),
+        )
+        longest = max(turn.output_tokens for slot in slots for turn in slot.conversation.turns)
+        promised_ms = self.goal.target.ttft_ms + longest * self.goal.target.tpot_ms / 5
+        patience_s = max(self.least_patience_s, _PATIENCE_TARGETS * promised_ms / 1000)
+        records: list[RequestRecord] = []
+        endpoint, sizes = Endpoint(server.url, api="chat"), [0]
+        async with connect(endpoint, patience_s, workload.forces_output, lambda _: None) as client:
+            if self._ruler is None:
+                self._ruler = await calibrate(client, Prose(), with_system=True) or TokenCounter(
+                    Prose()
+                )
+            script = Script(workload, self._ruler, salt=str(stretch.seed))
+            for primer in workload.primers:
+                primed = await client.ask(Dialogue(script, 0, primer).next_prompt())
+                if primed.record.outcome is Outcome.TIMEOUT:
+                    raise ServerFailed(f"it hung. {primed.record.error}")
+            watching = asyncio.create_task(_watch_memory(server, sizes))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(slots[-1].due_s + patience_s):
+                    await drive(
+                        [Lane(0, client, script, records.append)], stretch.point, stretch.seed
+                    )
+            watching.cancel()
+        left = RequestRecord(arrival_s=time.time(), outcome=Outcome.TIMEOUT, error="It hung.")
+        peak_bytes = max(*sizes, server.resident_bytes())
+        return records + [left] * (len(slots) - len(records)), peak_bytes, client.model
+
+
+async def _watch_memory(server: Server, sizes: list[int]) -> None:
+    while True:
+        sizes.append(await asyncio.to_thread(server.resident_bytes))
+        await asyncio.sleep(_MEMORY_EVERY_S)

@@ -1,0 +1,136 @@
+"""A search by Optuna. Each trial is stored as it ends, so one that was interrupted goes on."""
+
+import hashlib
+import math
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import optuna
+from optuna.distributions import BaseDistribution
+
+from firstword.records.record import Entry, RecordWriter, read_entries
+from firstword.tools.launching import ServerFailed
+from firstword.tools.tuning.gates import Gate
+
+Choices = dict[str, Any]
+Space = Mapping[str, BaseDistribution]
+
+_MOST_REPEATS = 50  # In a row: a small space has then been tried in full.
+_MOST_TRIALS = 300
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Trial:
+    TYPE: ClassVar[str] = "trial"
+
+    question: str  # A digest of all that the score depends on.
+    seconds: float
+    choices: Choices = field(default_factory=dict)
+    score: float | None = None  # None if it failed.
+    fault: str = ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Conclusion:
+    TYPE: ClassVar[str] = "conclusion"
+
+    question: str
+    summary: str
+    gates: tuple[Gate, ...] = ()
+
+
+class Study:
+    """A file only ever grows. A question that was concluded is searched afresh."""
+
+    def __init__(self, path: Path | None, *facts: object) -> None:
+        self._path = path
+        self.question = hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
+        self.trials: list[Trial] = []
+        kinds: list[type[Trial | Conclusion]] = [Trial, Conclusion]
+        for entry in read_entries(path, kinds) if path and path.exists() else ():
+            if entry.question == self.question:
+                self.trials = [*self.trials, entry] if isinstance(entry, Trial) else []
+
+    @property
+    def ranking(self) -> list[Trial]:
+        """Those that did not fail, the best first."""
+        scored = (trial for trial in self.trials if trial.score is not None)
+        return sorted(scored, key=lambda trial: trial.score or 0)
+
+    def search(
+        self,
+        space: Space,
+        score: Callable[[Choices], float],
+        seconds: float,
+        first: Choices,
+        on_trial: Callable[[Trial], None] = lambda _: None,
+    ) -> None:
+        """Until all trials, earlier ones too, took `seconds`. `score` may raise ServerFailed."""
+        for _ in range(_MOST_TRIALS - len(self.trials)):
+            spent_s = sum(trial.seconds for trial in self.trials)
+            if self.trials and spent_s * (1 + 0.5 / len(self.trials)) > seconds:
+                return
+            began_s = time.monotonic()
+            choices = self._next(space, seconds / spent_s) if self.trials else first
+            if choices is None:
+                return
+            found, fault = None, ""
+            try:
+                found = score(choices)
+            except ServerFailed as error:
+                fault = str(error)
+            trial = Trial(
+                question=self.question,
+                seconds=max(time.monotonic() - began_s, 1e-6),
+                choices=choices,
+                score=found,
+                fault=fault,
+            )
+            self.trials.append(trial)
+            self._store(trial)
+            on_trial(trial)
+
+    def conclude(self, summary: str, gates: tuple[Gate, ...]) -> None:
+        self._store(Conclusion(question=self.question, summary=summary, gates=gates))
+
+    def _next(self, space: Space, times_more: float) -> Choices | None:
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        random_trials = min(12, math.ceil(len(self.trials) * times_more / 3))
+        sampler = optuna.samplers.TPESampler(n_startup_trials=random_trials, seed=len(self.trials))
+        study = optuna.create_study(sampler=sampler)
+        failure = 1 + max((trial.score or 0 for trial in self.trials), default=0)
+        for trial in self.trials:
+            with suppress(ValueError):  # The first may lie outside the space.
+                study.add_trial(
+                    optuna.trial.create_trial(
+                        params=trial.choices,
+                        distributions={name: space[name] for name in trial.choices},
+                        value=failure if trial.score is None else trial.score,
+                    )
+                )
+        tried = [trial.choices for trial in self.trials]
+        for _ in range(_MOST_REPEATS):
+            if (choices := _rounded(study.ask(dict(space)).params, space)) not in tried:
+                return choices
+            study.sampler = optuna.samplers.RandomSampler(len(study.trials))
+        return None
+
+    def _store(self, entry: Entry) -> None:
+        if self._path:
+            with RecordWriter(self._path) as writer:
+                writer.write(entry)
+
+
+def _rounded(choices: Choices, space: Space) -> Choices:
+    """More digits would claim to know more than any search does."""
+    rounded = dict(choices)
+    for name, among in space.items():
+        if isinstance(among, optuna.distributions.FloatDistribution):
+            narrow = among.low > among.high / 2
+            value = float(f"{choices[name]:.{4 if narrow else 2}g}")
+            rounded[name] = min(max(value, among.low), among.high)
+    return rounded

@@ -1,0 +1,153 @@
+"""`/` and `/assets/` are the same for everybody. What the pages ask for is under `/pages/`."""
+
+import asyncio
+import tempfile
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict
+from functools import partial
+from importlib import resources
+from pathlib import Path
+
+from starlette.datastructures import QueryParams
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import FileResponse, JSONResponse, Response
+from starlette.routing import Route
+
+from firstword.errors import FirstwordError
+from firstword.serving.server.live import Live
+from firstword.tools.explain import pace
+from firstword.tools.explain.figures import parse_number, parse_share
+from firstword.tools.explain.runs import read_runs
+from firstword.tools.explain.timeline import Timeline
+from firstword.units import parse_duration_s
+
+MOST_UPLOAD_BYTES = 16 * 10**6
+
+_ASSETS = Path(__file__).with_name("assets")
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_HEADERS = {
+    "content-security-policy": (
+        "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+_CHARTS = "plotly.min.js"
+_GZIP_MARK = b"\x1f\x8b"
+_MOST_REPLAYS = 24
+_LESSON_TOKEN_MS = 120 / 3000  # The lesson's server reads 3,000 tokens in 0.12 s.
+_LESSON_OUTPUT_TOKENS = 21
+
+
+def page_routes(live: Live | None = None) -> list[Route]:
+    """Without `live` there is no model, and the pages that need one say so."""
+    files = {path.name: path for path in _ASSETS.iterdir() if path.suffix in _MEDIA_TYPES}
+
+    async def asset(request: Request) -> Response:
+        name, headers = request.path_params.get("name", "index.html"), _HEADERS
+        if name == _CHARTS:
+            path = Path(str(resources.files("plotly") / "package_data" / _CHARTS))
+            headers = headers | {"cache-control": "max-age=86400"}
+        elif name in files:
+            path = files[name]
+        else:
+            raise HTTPException(404)
+        return FileResponse(path, headers=headers, media_type=_MEDIA_TYPES[path.suffix])
+
+    return [
+        Route("/", asset),
+        Route("/assets/{name}", asset),
+        _json_route("/pages/about", partial(_about, live)),
+        _json_route("/pages/live", partial(_live, live)),
+        _json_route("/pages/timeline", _timeline),
+        _json_route("/pages/pace", _pace),
+        _json_route("/pages/replay", _replay, "POST"),
+    ]
+
+
+def _json_route(
+    path: str, answer: Callable[[Request], Awaitable[object]], method: str = "GET"
+) -> Route:
+    async def endpoint(request: Request) -> Response:
+        try:
+            return JSONResponse(await answer(request), headers={"cache-control": "no-store"})
+        except FirstwordError as error:
+            return JSONResponse({"error": {"message": str(error)}}, 400)
+        except ClientDisconnect:
+            return Response(status_code=400)
+
+    return Route(path, endpoint, methods=[method])
+
+
+async def _about(live: Live | None, _: Request) -> object:
+    return {"model": live.model if live else None}
+
+
+async def _live(live: Live | None, request: Request) -> object:
+    if live is None:
+        raise FirstwordError("No model is running here. Start one with `firstword serve`.")
+    window_s = parse_duration_s(request.query_params.get("window", "5m"))
+    return live.snapshot(window_s, request.state.tenant)
+
+
+async def _timeline(request: Request) -> object:
+    query = request.query_params
+    queue_ms, step_ms = (_duration_ms(query.get(name, "")) for name in ("queue", "step"))
+    prefill_ms = round(parse_number(query.get("prompt_tokens", "")) * _LESSON_TOKEN_MS, 3)
+    cached = parse_share(query.get("cached", "0"))
+    command = (
+        f"firstword estimate --queue {queue_ms:g}ms --prefill {prefill_ms:g}ms "
+        f"--cached {100 * cached:g}% --step {step_ms:g}ms --output-tokens {_LESSON_OUTPUT_TOKENS}"
+    )
+    timeline = Timeline.given(queue_ms, prefill_ms, step_ms, _LESSON_OUTPUT_TOKENS, cached)
+    return timeline.as_json() | {"command": command}
+
+
+async def _pace(request: Request) -> object:
+    query = request.query_params
+    rate, wait_ms = pace.parse_rate(query.get("rate", "30")), _duration_ms(query.get("wait", "0s"))
+    return _playback(query, pace.Pace.steady(rate, wait_ms))
+
+
+async def _replay(request: Request) -> object:
+    too_large = FirstwordError(
+        f"The page takes a file of {MOST_UPLOAD_BYTES // 10**6} MB at most, not compressed. "
+        "`firstword pace --replay FILE` takes any."
+    )
+    if int(request.headers.get("content-length", 0)) > MOST_UPLOAD_BYTES:
+        raise too_large
+    content = bytearray()
+    async for chunk in request.stream():
+        content += chunk
+        if len(content) > MOST_UPLOAD_BYTES or content.startswith(_GZIP_MARK):
+            raise too_large
+    return await asyncio.to_thread(_replays, content, request.query_params)
+
+
+def _replays(content: bytearray, query: QueryParams) -> object:
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "Recorded")).write_bytes(content)
+        try:
+            paces = pace.replays(read_runs(path))
+        except FirstwordError as error:
+            raise FirstwordError(str(error).replace(str(path), "That file")) from None
+    return [_playback(query, each) for each in paces[:_MOST_REPLAYS]]
+
+
+def _playback(query: QueryParams, chosen: pace.Pace) -> object:
+    tokens = round(parse_number(query.get("tokens") or "0"))
+    if tokens > pace.MOST_TOKENS:
+        raise FirstwordError(f"A text is {pace.MOST_TOKENS:,} tokens long at most.")
+    playback = pace.play(query.get("text", "prose"), chosen, tokens)
+    return asdict(playback) | {"name": chosen.name.encode(errors="replace").decode()}
+
+
+def _duration_ms(text: str) -> float:
+    return round(1000 * parse_duration_s(text), 6)
