@@ -100,6 +100,9 @@ def test_arguments_may_be_text_and_keys_may_come_from_the_environment(monkeypatc
     [
         ({"replica": 2}, "Did you mean 'replicas'"),
         ({"replicas": 0}, "above 0"),
+        ({"port": 80}, "no key 'port'"),
+        ({"api-key": None}, "api-key: it must be text"),
+        ({"share-miss-hints": "no"}, "not true or false"),
         ({"device": "cuda:1"}, "Write --device cuda"),
     ],
 )

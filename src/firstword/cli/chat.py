@@ -7,20 +7,13 @@ from typing import Annotated
 
 import typer
 
-from firstword.cli.model_options import (
-    BackendOption,
-    DeviceOption,
-    DraftModelOption,
-    MaxContextOption,
-    PrecisionOption,
-    SpeculateOption,
-    ThreadsOption,
-)
-from firstword.settings import DEFAULT_MODEL, Settings
+from firstword.cli.model_options import settings_in, with_flags
+from firstword.settings import DEFAULT_MODEL, FLAGS, MODEL
 
 _URL = re.compile(r"https?://|[^/]+:\d+(/|$)", re.IGNORECASE)
 
 
+@with_flags(flag for flag in FLAGS.values() if flag.panel == MODEL)
 def chat(
     model: Annotated[
         str,
@@ -30,13 +23,7 @@ def chat(
     api_key: Annotated[
         str | None, typer.Option(envvar="FIRSTWORD_API_KEY", help="For a server that wants one.")
     ] = None,
-    backend: BackendOption = Settings.backend,
-    device: DeviceOption = None,
-    precision: PrecisionOption = None,
-    threads: ThreadsOption = None,
-    max_context: MaxContextOption = None,
-    speculate: SpeculateOption = Settings.speculate,
-    draft_model: DraftModelOption = None,
+    **flags: object,
 ) -> None:
     """Talk to a model, and see each reply's first token and pace."""
     from firstword.tools.chat.session import converse
@@ -50,18 +37,7 @@ def chat(
     from firstword.cli.loading import load_with_progress
     from firstword.tools.chat.local import answer
 
-    runtime = load_with_progress(
-        Settings(
-            model=model,
-            backend=backend,
-            device=device,
-            precision=precision,
-            threads=threads,
-            max_context=max_context,
-            speculate=speculate,
-            draft_model=draft_model,
-        )
-    )
+    runtime = load_with_progress(settings_in(None, model=model, **flags))
     typer.secho(f"{model}: {runtime.description}", dim=True, err=True)
     with closing(runtime):
         converse(partial(answer, runtime), system)

@@ -22,42 +22,19 @@ from firstword.cluster.plan import FleetConfig, Size, check_memory
 from firstword.cluster.switches import SHORT_HOP
 from firstword.errors import FirstwordError
 from firstword.serving.server import process
-from firstword.serving.server.access import Access
-from firstword.serving.server.warm_file import read_warm_file
-from firstword.settings import Settings
+from firstword.settings import ServerOptions, Settings
 
 
-def serve_fleet(
-    settings: Settings,
-    *,
-    host: str,
-    port: int,
-    request_log: Path | None,
-    max_connections: int,
-    api_keys: Sequence[str],
-    allowed_hosts: Sequence[str],
-    allowed_origins: Sequence[str],
-    warm: Sequence[Path],
-    share_miss_hints: bool,
-    replicas: int | None,
-    min_replicas: int | None,
-    max_replicas: int | None,
-    ray_address: str | None,
-) -> None:
-    size = Size.of(replicas, min_replicas, max_replicas)
+def serve_fleet(settings: Settings, options: ServerOptions) -> None:
+    ray_address = options.ray_address
+    size = Size.of(options.replicas, options.min_replicas, options.max_replicas)
     if ray_address is None:
         _check_machine(settings, size)
     with ExitStack() as opened:
-        listener = opened.enter_context(process.bind(host, port))
+        listener = opened.enter_context(process.bind(options.host, options.port))
         loopback = process.is_loopback(listener)
-        plan = FleetConfig(
-            settings=_with_absolute_paths(settings),
-            size=size,
-            access=Access.of(api_keys, allowed_hosts, allowed_origins, loopback=loopback),
-            warm=[prompt for path in warm for prompt in read_warm_file(path)],
-            share_miss_hints=share_miss_hints,
-        )
-        journal = opened.enter_context(closing(Journal(request_log)))
+        plan = FleetConfig.of(_with_absolute_paths(settings), options, loopback=loopback)
+        journal = opened.enter_context(closing(Journal(options.request_log)))
         _import_ray(local=ray_address is None)
 
         from firstword.cluster.connection import joined_ray, local_ray
@@ -65,8 +42,8 @@ def serve_fleet(
         opened.enter_context(
             joined_ray(ray_address) if ray_address else local_ray(machine.usable_cores())
         )
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Leaves no replica behind.
-        uvloop.run(_serve(plan, journal, listener, max_connections))
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stop the replicas too.
+        uvloop.run(_serve(plan, journal, listener, options.max_connections))
 
 
 async def _serve(
@@ -76,7 +53,7 @@ async def _serve(
     from firstword.cluster.gateway import Gateway
     from firstword.cluster.launch import launched
 
-    # The same command, run again after it was killed, replaces the replicas that it left.
+    # Named by host and port, so that a restart after a kill replaces the replicas left running.
     name = f"firstword-{socket.gethostname()}-{listener.getsockname()[1]}"
     starting = "Starting the replicas. A first start also fetches and packs the weights."
     async with launched(plan, name, partial(typer.echo, starting)) as replicas:
@@ -98,7 +75,7 @@ def _check_machine(settings: Settings, size: Size) -> None:
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:
-    """The replicas of a cluster that was joined work in another folder."""
+    """Replicas on an existing cluster have another working directory."""
 
     def located(model: str) -> str:
         return str(Path(model).absolute()) if Path(model).exists() else model
@@ -113,11 +90,11 @@ def _with_absolute_paths(settings: Settings) -> Settings:
 
 def _import_ray(*, local: bool) -> None:
     os.environ |= NO_LOOK_UPS | SHORT_HOP
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # It remarks on every replica that stops.
-    if local:  # Whoever can call Ray can run code, and loopback is open to this machine's users.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Or it logs every replica that stops.
+    if local:  # Ray runs any caller's code, and every user of this machine can reach loopback.
         os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         os.environ["RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS"] = "1"
-    else:  # Its core would warn of what we say in one line.
+    else:  # Or Ray's core logs the connection failures that we report in one line.
         os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "error")
     try:
         import_module("ray.serve")
@@ -127,12 +104,12 @@ def _import_ray(*, local: bool) -> None:
         ) from None
 
 
-def _announce(plan: FleetConfig, censuses: Sequence[ReplicaStatus], url: str) -> None:
-    for line in censuses[0].description if censuses else ():
+def _announce(plan: FleetConfig, statuses: Sequence[ReplicaStatus], url: str) -> None:
+    for line in statuses[0].description if statuses else ():
         typer.echo(line)
     least, most = plan.size.least, plan.size.most
     scaling = f", scaling from {least} to {most}" if least < most else ""
-    typer.echo(f"Replicas: {len(censuses)}{scaling}.")
+    typer.echo(f"Replicas: {len(statuses)}{scaling}.")
     if not plan.access.loopback and not plan.access.key_digests:
         typer.echo("Warning: this fleet listens beyond loopback and has no --api-key.", err=True)
     typer.echo(f"Ready at {url}. Ctrl-C stops it.")

@@ -1,73 +1,15 @@
-"""The options that every command which runs a model shares."""
+"""The options of the commands that run a model."""
 
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from firstword.config_file import read_config, settings_from
-from firstword.settings import AnyPrecision, BackendName, Settings, Speculate
+from firstword.settings import UNIT_PARSERS, FlagSpec, Settings
 
-_PANEL = "Model"
-
-BackendOption = Annotated[
-    BackendName,
-    typer.Option(
-        "--backend", help="auto is torch if it finds a CUDA device.", rich_help_panel=_PANEL
-    ),
-]
-DeviceOption = Annotated[
-    str | None,
-    typer.Option(
-        "--device",
-        metavar="DEVICE",
-        help="For the torch backend: cuda, cuda:1, mps or cpu.",
-        rich_help_panel=_PANEL,
-    ),
-]
-PrecisionOption = Annotated[
-    AnyPrecision | None,
-    typer.Option(
-        "--precision",
-        help="Of the weights.",
-        show_default="q8, and bf16 on a GPU",
-        rich_help_panel=_PANEL,
-    ),
-]
-ThreadsOption = Annotated[
-    int | None,
-    typer.Option(
-        "--threads",
-        min=1,
-        max=1024,
-        help="For the kernels.",
-        show_default="the cores that this process may use",
-        rich_help_panel=_PANEL,
-    ),
-]
-MaxContextOption = Annotated[
-    int | None,
-    typer.Option(
-        "--max-context",
-        min=2,
-        help="Tokens in a prompt and its reply together.",
-        show_default="the model's, if the cache holds it",
-        rich_help_panel=_PANEL,
-    ),
-]
-SpeculateOption = Annotated[
-    Speculate,
-    typer.Option("--speculate", help="Guess tokens ahead, when that pays.", rich_help_panel=_PANEL),
-]
-DraftModelOption = Annotated[
-    str | None,
-    typer.Option(
-        "--draft-model",
-        metavar="MODEL",
-        help="A small model with the same vocabulary, to guess with.",
-        rich_help_panel=_PANEL,
-    ),
-]
 ConfigOption = Annotated[
     Path | None,
     typer.Option("--config", metavar="FILE", help="The settings, as `serve` takes them."),
@@ -77,7 +19,43 @@ RecalibrateOption = Annotated[
 ]
 
 
+def with_flags(flags: Iterable[FlagSpec]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Shows Typer these options in place of a command's `**flags`, which then receives them."""
+
+    def decorate(command: Any) -> Any:
+        *own, _ = inspect.signature(command).parameters.values()
+        added = [_parameter(flag) for flag in flags if flag.name not in command.__annotations__]
+        command.__signature__ = inspect.Signature([*own, *added])
+        return command
+
+    return decorate
+
+
+def _parameter(flag: FlagSpec) -> inspect.Parameter:
+    kind: Any = str if flag.metavar in UNIT_PARSERS else flag.kind
+    option = typer.Option(
+        f"--{flag.name}",
+        help=flag.help,
+        rich_help_panel=flag.panel,
+        metavar=flag.metavar,
+        show_default=flag.automatic or True,
+        envvar=flag.envvar,
+        min=flag.least if kind is int else None,
+        max=flag.most if kind is int else None,
+    )
+    return inspect.Parameter(
+        flag.name.replace("-", "_"),
+        inspect.Parameter.KEYWORD_ONLY,
+        default=None if flag.repeats else flag.default,
+        annotation=Annotated[(list[kind] if flag.repeats else kind) | None, option],
+    )
+
+
+def given(flags: Mapping[str, object]) -> dict[str, object]:
+    """A command's parameters that have a value, under the names of their flags."""
+    return {name.replace("_", "-"): value for name, value in flags.items() if value is not None}
+
+
 def settings_in(config: Path | None, **flags: object) -> Settings:
     """A flag that was given outranks the file."""
-    given = {name: value for name, value in flags.items() if value is not None}
-    return settings_from((read_config(config) if config else {}) | given)
+    return settings_from((read_config(config) if config else {}) | given(flags))

@@ -3,21 +3,16 @@
 import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from ray import serve
 
 from firstword.cluster.deployments import bind_gateway
-from firstword.cluster.plan import FleetConfig, Size
-from firstword.config_file import KEYS, check_key, settings_from
-from firstword.errors import FirstwordError
-from firstword.serving.server.access import Access
-from firstword.serving.server.warm_file import read_warm_file
+from firstword.cluster.plan import FleetConfig
+from firstword.config_file import check_key, server_options_from, settings_from
+from firstword.settings import SERVER_FLAGS, SETTING_FLAGS
 
-_SIZES = ("replicas", "min-replicas", "max-replicas")
-_LISTS = ("api-key", "allow-host", "allow-origin", "warm")
-_OTHERS = ("share-miss-hints", "request-log")
+_KEYS = [*SETTING_FLAGS, *(name for name, flag in SERVER_FLAGS.items() if flag.ray)]
 
 
 def build(arguments: dict[str, Any]) -> serve.Application:
@@ -28,19 +23,11 @@ def build(arguments: dict[str, Any]) -> serve.Application:
 def plan_from(arguments: Mapping[str, Any]) -> FleetConfig:
     values = {name.replace("_", "-"): _typed(value) for name, value in arguments.items()}
     for name in values:
-        check_key(name, [*KEYS, *_SIZES, *_LISTS, *_OTHERS], "args")
+        check_key(name, _KEYS, "args")
     values.setdefault("api-key", os.environ.get("FIRSTWORD_API_KEY", "").split())
-    keys, hosts, origins, warm = (_texts(name, values.get(name, [])) for name in _LISTS)
-    if not isinstance(share_miss_hints := values.get("share-miss-hints", False), bool):
-        raise FirstwordError("args: share-miss-hints must be true or false.")
-    return FleetConfig(
-        settings=settings_from(values, prefix="args: "),
-        size=Size.of(*(_count(name, values.get(name)) for name in _SIZES)),
-        access=Access.of(keys, hosts, origins, loopback=False),  # The proxy's address is not ours.
-        warm=[prompt for path in warm for prompt in read_warm_file(Path(path))],
-        share_miss_hints=share_miss_hints,
-        request_log=Path(str(log)) if (log := values.get("request-log")) else None,
-    )
+    values["request-log"] = str(log) if (log := values.get("request-log")) else None
+    settings, options = settings_from(values, "args: "), server_options_from(values, "args: ")
+    return FleetConfig.of(settings, options, loopback=False)  # Ray's proxy may listen anywhere.
 
 
 def _typed(value: Any) -> Any:
@@ -50,16 +37,3 @@ def _typed(value: Any) -> Any:
     except (TypeError, ValueError):
         return value
     return typed if json.dumps(typed) == value else value
-
-
-def _count(name: str, value: object) -> int | None:
-    if value is None or (type(value) is int and value > 0):
-        return value
-    raise FirstwordError(f"args: {name} must be a whole number above 0.")
-
-
-def _texts(name: str, value: object) -> list[str]:
-    items = value if isinstance(value, list) else [value]
-    if not all(type(item) in (str, int) for item in items):
-        raise FirstwordError(f"args: {name} must be text, or a list of texts.")
-    return list(map(str, items))

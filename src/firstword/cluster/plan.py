@@ -10,8 +10,9 @@ from typing import Self
 
 from firstword.errors import FirstwordError
 from firstword.serving.server.access import Access
+from firstword.serving.server.warm_file import read_warm_file
 from firstword.serving.text.chat import Conversation
-from firstword.settings import USUAL_CACHE_BYTES, Settings
+from firstword.settings import USUAL_CACHE_BYTES, ServerOptions, Settings
 from firstword.units import format_size
 
 
@@ -23,7 +24,7 @@ class Size:
 
     @classmethod
     def of(cls, replicas: int | None, least: int | None, most: int | None) -> Self:
-        """From the flags. Beside a bound, `replicas` is the number to start with."""
+        """From the flags. With a minimum or a maximum, `replicas` is the number to start with."""
         flags = {"--min-replicas": least, "--replicas": replicas, "--max-replicas": most}
         given = [(flag, number) for flag, number in flags.items() if number]
         for (flag, number), (bound, limit) in pairwise(given):
@@ -42,6 +43,18 @@ class FleetConfig:
     share_miss_hints: bool = False
     request_log: Path | None = None
 
+    @classmethod
+    def of(cls, settings: Settings, options: ServerOptions, *, loopback: bool) -> Self:
+        keys, hosts, origins = options.api_key, options.allow_host, options.allow_origin
+        return cls(
+            settings=settings,
+            size=Size.of(options.replicas, options.min_replicas, options.max_replicas),
+            access=Access.of(keys, hosts, origins, loopback=loopback),
+            warm=[prompt for path in options.warm for prompt in read_warm_file(path)],
+            share_miss_hints=options.share_miss_hints,
+            request_log=options.request_log,
+        )
+
     def __post_init__(self) -> None:
         if (self.settings.device or "").startswith("cuda:"):
             raise FirstwordError("Ray gives each replica a GPU of its own. Write --device cuda.")
@@ -52,7 +65,7 @@ class FleetConfig:
 
 
 def threads_each(node_cores: Sequence[int], replicas: int) -> int:
-    """The most with which that many replicas fit, and one if they do not."""
+    """The most threads for each replica with which all replicas fit, or 1 if they never do."""
     choices = range(1, max(node_cores, default=0) + 1)
     return max((t for t in choices if room_for(node_cores, t) >= replicas), default=1)
 
@@ -65,9 +78,9 @@ def room_for(node_cores: Sequence[int], threads: int) -> int:
 def share_of_node(
     settings: Settings, replicas: int, available_bytes: int, held: ExitStack
 ) -> Settings:
-    """For one of as many replicas as the node may come to run.
+    """The settings of one replica, on a node that may come to run `replicas` of them.
 
-    A cache takes its memory only as it fills, so what is free says nothing of the others' needs.
+    Caches take memory only as they fill, so each gets a fixed share, and not what is free now.
     """
     cache_bytes = settings.cache_bytes or min(USUAL_CACHE_BYTES, available_bytes // 2 // replicas)
     return replace(
@@ -82,7 +95,7 @@ def share_of_node(
 
 
 def check_memory(settings: Settings, replicas: int, available_bytes: int) -> None:
-    if settings.device == "cuda":  # Each cache is on a card, and its replica checks that.
+    if settings.device == "cuda":  # The caches are in GPU memory, which each replica checks.
         return
     if settings.cache_bytes and replicas * settings.cache_bytes > available_bytes:
         raise FirstwordError(
@@ -92,7 +105,7 @@ def check_memory(settings: Settings, replicas: int, available_bytes: int) -> Non
 
 
 def _claim_folder(parent: Path, held: ExitStack) -> Path:
-    """A disk cache has one owner. A replica that replaces another finds its folder unlocked."""
+    """Locks the first free folder for a disk cache, so a new replica inherits a dead one's."""
     try:
         parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         for number in count():

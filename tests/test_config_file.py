@@ -1,11 +1,9 @@
-import inspect
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from firstword import config_file
-from firstword.cli.serve import serve
 from firstword.config_file import (
     config_text,
     differences,
@@ -25,12 +23,6 @@ def test_a_stored_config_opens():
     assert settings_from(values) == Settings(
         model="HuggingFaceTB/SmolLM2-135M-Instruct", ttft_s=0.6, step_s=0.085, cache_bytes=2 * 10**9
     )
-
-
-def test_every_flag_is_a_key_and_every_setting_has_one():
-    flags = {name.replace("_", "-") for name in inspect.signature(serve).parameters}
-    assert flags - {"context", "config"} == {*config_file.KEYS, *config_file._SERVER_KEYS}
-    assert {key.field for key in config_file.KEYS.values()} == {f.name for f in fields(Settings)}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
