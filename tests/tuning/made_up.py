@@ -22,9 +22,12 @@ def speed(noise=0.0, **changes):
     return Speed(steps=steps, **usual | changes)
 
 
-def stretch(preset="voice", rate=2.0, requests=40, **more):
+def window(preset="voice", rate=2.0, requests=40, **more):
     point = Point(rate=rate, arrivals="poisson", requests=requests, **more)
     return TrafficWindow(Traffic(preset=preset).workload(), point)
+
+
+stretch = window  # Until test_simulator.py takes the new name.
 
 
 def record(ttft_ms=100.0, tpot_ms=20.0, outcome=Outcome.OK, arrival_s=0.0, prompt=100):

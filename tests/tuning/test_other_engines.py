@@ -13,7 +13,7 @@ from firstword.errors import FirstwordError
 from firstword.tools.bench.plan import Traffic
 from firstword.tools.launching import Command, ServerFailed, launched
 from firstword.tools.tuning import rounds
-from firstword.tools.tuning.ab_test import ABTest, Contender
+from firstword.tools.tuning.ab_test import ABTest, Variant
 from firstword.tools.tuning.recipe import read_recipe
 from firstword.tools.tuning.windows import open_source
 from tests.tuning.made_up import GOAL
@@ -63,12 +63,12 @@ def test_a_mistake_in_a_recipe_is_named(tmp_path, text, said):
 
 def test_a_server_that_hangs_fails_its_round_and_is_stopped():
     before = psutil.Process().children(recursive=True)
-    [stretch] = SOURCE.stretches(1, 3, unseen=True)
+    [window] = SOURCE.windows(1, 3, unseen=True)
     with pytest.raises(ServerFailed, match="not ready after"):
-        rounds.Tester(GOAL).run(toy("hang", start_timeout_s=0.3), stretch)
+        rounds.Tester(GOAL).run(toy("hang", start_timeout_s=0.3), window)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ServerFailed, match="no request"):
         patch.setattr(rounds, "_PATIENCE_TARGETS", 0)
-        rounds.Tester(GOAL, least_patience_s=1).run(toy("600000"), stretch)
+        rounds.Tester(GOAL, least_patience_s=1).run(toy("600000"), window)
     assert set(psutil.Process().children(recursive=True)) <= set(before)
 
 
@@ -88,7 +88,7 @@ def test_a_servers_children_are_stopped_with_it_and_nobody_else():
 
 
 def test_a_quick_candidate_with_other_tokens_is_out_after_one_round():
-    current, other = Contender("current", toy("50")), Contender("other", toy("0", "goodbye"))
+    current, other = Variant("current", toy("50")), Variant("other", toy("0", "goodbye"))
     ABTest(GOAL, SOURCE, rounds.Tester(GOAL), lambda _: None).challenge(current, [other], 0)
     assert len(other.rounds) == 1 and not other.wins
     assert other.gates[0].evidence.startswith("0 of 6 greedy replies")
@@ -96,7 +96,7 @@ def test_a_quick_candidate_with_other_tokens_is_out_after_one_round():
 
 def test_tune_finds_proves_and_reports_the_better_option(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(SOURCE.__class__, "stretches", short_stretches(SOURCE.__class__.stretches))
+    monkeypatch.setattr(SOURCE.__class__, "windows", short_windows(SOURCE.__class__.windows))
     Path("toy.toml").write_text(
         f"command = {json.dumps(shlex.join(TOY) + ' {port} {delay}')}\n"
         '[options]\ndelay = { choices = [0, "crash", 300], current = 300 }'
@@ -110,5 +110,5 @@ def test_tune_finds_proves_and_reports_the_better_option(tmp_path, monkeypatch):
     assert "Change to delay 0." in Path("firstword.report.html").read_text()
 
 
-def short_stretches(stretches):
-    return lambda self, count, requests, unseen: stretches(self, count, 3, unseen=unseen)
+def short_windows(windows):
+    return lambda self, count, requests, unseen: windows(self, count, 3, unseen=unseen)

@@ -10,15 +10,17 @@ from firstword.errors import FirstwordError
 from firstword.records.record import read_entries
 from firstword.records.summary import Target
 from firstword.settings import Settings
-from firstword.tools.bench.plan import Traffic
+from firstword.tools.bench.plan import Load, Traffic
 from firstword.tools.launching import ServerFailed
 from firstword.tools.simulator.clients import simulate
 from firstword.tools.tuning import study as studies
 from firstword.tools.tuning.live.controller import Decision
+from firstword.tools.tuning.recipe import read_recipe
 from firstword.tools.tuning.simulated_search import SimulatedSearch
 from firstword.tools.tuning.study import Conclusion, Study
+from firstword.tools.tuning.tuners import Tuner
 from firstword.tools.tuning.windows import open_source
-from tests.tuning.made_up import GOAL, speed, stretch
+from tests.tuning.made_up import GOAL, speed, window
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SPACE = {"x": FloatDistribution(0, 10)}
@@ -69,15 +71,21 @@ def test_stored_studies_and_decisions_open(tmp_path):
     assert (decision.action, decision.changes) == ("kept", {"step": "80ms"})
 
 
+def test_a_study_has_the_key_under_which_the_first_release_stored_it():
+    tuner = Tuner(GOAL, None, None, (Traffic(preset="voice"), Load(rate=2.0), 2.0), print)
+    assert tuner._study(Settings(threads=2, step_s=0.08), speed()).question == "10e6460e8601d390"
+    assert tuner._study(read_recipe("vllm"), "a model", 10).question == "0e325bc2673356b0"
+
+
 def searching(current, goal=GOAL, preset="voice"):
-    return SimulatedSearch(current, {current: speed()}, goal, [stretch(preset, 3, 25)])
+    return SimulatedSearch(current, {current: speed()}, goal, [window(preset, 3, 25)])
 
 
 def test_the_search_finds_what_is_wrong_and_leaves_the_rest_alone():
     current = Settings(max_num_batched_tokens=3)
-    [best] = searching(current).finalists(Study(None), 1e6, 1, lambda _: None)
-    assert best.settings.max_num_batched_tokens > 30 and best.predicted_ratio < 0.5
-    assert best.settings.protected_share == current.protected_share
+    [(best, ratio)] = searching(current).finalists(Study(None), 1e6, 1, lambda _: None).items()
+    assert best.max_num_batched_tokens > 30 and ratio < 0.5
+    assert best.protected_share == current.protected_share
 
 
 def test_a_target_out_of_reach_is_answered_with_what_is_within_it():
@@ -102,7 +110,7 @@ def test_the_gates_get_requests_that_the_search_never_saw_with_a_warm_cache(tmp_
     source = open_source(write_trace(tmp_path / "trace.jsonl", 200), None, "poisson")
     assert source.rate == pytest.approx(1, rel=0.05)  # The long pause does not count.
     seen, unseen = (
-        [simulate(speed(), Settings(), each) for each in source.stretches(4, 1000, unseen=half)]
+        [simulate(speed(), Settings(), each) for each in source.windows(4, 1000, unseen=half)]
         for half in (False, True)
     )
     lengths = [{r.tokens.prompt for run in side for r in run} for side in (seen, unseen)]
@@ -120,7 +128,7 @@ def test_conversations_of_several_turns_are_split_too(tmp_path):
     seen, unseen = (
         {c.turns[0].messages[0].parts[-1] for c in each.workload.conversations()}
         for half in (False, True)
-        for each in source.stretches(1, 1000, unseen=half)
+        for each in source.windows(1, 1000, unseen=half)
     )
     assert len(seen) == len(unseen) == 30 and not seen & unseen
 

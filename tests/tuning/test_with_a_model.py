@@ -30,7 +30,7 @@ def brief(monkeypatch, tmp_path):
     monkeypatch.setattr(machines, "_TIMING_S", 0)
     monkeypatch.setattr(host, "_CONVERSATION_REQUESTS", 2)
     monkeypatch.setattr(host, "_LONG_PROMPT_TOKENS", 100)
-    monkeypatch.setattr(tuners, "_STRETCH_REQUESTS", 6)
+    monkeypatch.setattr(tuners, "_WINDOW_REQUESTS", 6)
     monkeypatch.setattr(study, "_MOST_TRIALS", 4)
 
 
@@ -43,11 +43,11 @@ def test_simulate_calibrates_once_and_reports_as_bench_does(brief, small_model):
 
 
 def test_tune_replaces_a_bad_config_and_keeps_the_old_one(brief, small_model, monkeypatch):
-    def play(self, command, stretch, with_answers):
+    def run_round(self, command, window, with_answers):
         bad = "--max-num-batched-tokens=2" in command.words(0)
         return rounds.Round([record(900 if bad else 100)] * 5, 10**8)
 
-    monkeypatch.setattr(rounds.Tester, "run", play)
+    monkeypatch.setattr(rounds.Tester, "run", run_round)
     monkeypatch.setattr(ab_test, "tokens_gate", lambda *_: Gate("tokens", True, "not asked"))
     monkeypatch.setattr(machines.machine, "usable_cores", lambda: 1)
     old = f'model = "{small_model}"\nport = 9000 # Ours.\nmax-num-batched-tokens = 2\n'

@@ -2,7 +2,6 @@
 
 import math
 import sys
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -18,13 +17,11 @@ from firstword.errors import FirstwordError
 from firstword.units import parse_duration_s, parse_size_bytes
 
 if TYPE_CHECKING:
-    from firstword.tools.tuning.ab_test import Contender
-    from firstword.tools.tuning.goal import Goal
     from firstword.tools.tuning.tuners import TuningVerdict
 
 _OWN = "firstword"
 _FLEET_KEYS = {"replicas", "min-replicas", "max-replicas"}
-_COMPARING_SHARE = 0.25
+_COMPARING_SHARE = 0.25  # Of the budget, if there are several engines.
 
 
 def tune(
@@ -71,14 +68,14 @@ def tune(
     from firstword.tools.launching import unwind_on_signals
     from firstword.tools.simulator.calibration import Calibrator
     from firstword.tools.tuning import report
-    from firstword.tools.tuning.ab_test import least_contest_s
+    from firstword.tools.tuning.ab_test import least_ab_test_s
     from firstword.tools.tuning.goal import Goal
     from firstword.tools.tuning.recipe import read_recipe
     from firstword.tools.tuning.tuners import REAL_SEARCH_SHARE, SIMULATED_SHARE, Tuner
     from firstword.tools.tuning.windows import open_source
 
     out = out or config or Path("firstword.toml")
-    config = config or (out if out.is_file() else None)  # What it would replace is what to beat.
+    config = config or (out if out.is_file() else None)  # The file to replace is the baseline.
     if config and _FLEET_KEYS & config_file.read_config(config).keys():
         raise FirstwordError(f"{config} is a fleet's. Tune one replica, on its share of the load.")
     settings = settings_in(config, model=model, ttft=ttft, tpot=tpot)
@@ -111,8 +108,8 @@ def tune(
         recipe.check_program(engines[name])
     seconds = advising.parsed("--budget", parse_duration_s, budget)
     each_share = (1 - _COMPARING_SHARE * (len(engines) > 1)) / len(engines)
-    contest_share = 1 - (REAL_SEARCH_SHARE if recipes else SIMULATED_SHARE)
-    each_s, least_s = each_share * seconds, least_contest_s(source) / contest_share / each_share
+    ab_test_share = 1 - (REAL_SEARCH_SHARE if recipes else SIMULATED_SHARE)
+    each_s, least_s = each_share * seconds, least_ab_test_s(source) / ab_test_share / each_share
     if seconds < least_s:
         raise FirstwordError(
             f"--budget {budget} is too short to tell a gain from noise at {source.rate:.2g} "
@@ -141,12 +138,14 @@ def tune(
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on with the trials so far.", file=sys.stderr)
         raise typer.Exit(measuring.INTERRUPTED_STATUS) from None
-    finally:
-        if verdicts:  # One engine's failure must not lose another's result.
-            _show(goal, verdicts, compared, as_json=as_json)
+    finally:  # One engine's failure must not lose another's result.
+        if verdicts and as_json:
+            advising.print_json(report.as_json(goal, verdicts, compared))
+        elif verdicts:
+            report.print_tables(goal, verdicts, compared)
     for verdict in verdicts:
         verdict.conclude()
-    name = source.stretches(1, 1, unseen=True)[0].workload.name
+    name = source.windows(1, 1, unseen=True)[0].workload.name
     if page := report.as_html(goal, verdicts, compared, name, source.rate):
         measuring.write_text(page_path, page)
         say(f"Wrote {page_path}.")
@@ -164,35 +163,3 @@ def _write_config(
     changes = {**flags, **verdict.changes[verdict.winner]}
     old = config_file.replace_file(out, config_file.config_text(changes, heading, base))
     return f"Wrote {out}" + (f", and kept the old one as {old.name}." if old else ".")
-
-
-def _show(
-    goal: "Goal",
-    verdicts: Sequence["TuningVerdict"],
-    compared: Sequence["Contender"],
-    *,
-    as_json: bool,
-) -> None:
-    from firstword.tools.bench.output import terminal
-    from firstword.tools.tuning import report
-
-    if as_json:
-        engines = [report.as_json(goal, verdict) for verdict in verdicts]
-        comparison = [report.figures(goal, contender) for contender in compared]
-        advising.print_json(
-            {"percentile": goal.percentile, "engines": engines, "compared": comparison}
-        )
-        return
-    console = terminal.open_console()
-    for verdict in verdicts:
-        if played := report.contenders_of(verdict):
-            title = f"{verdict.engine}, on traffic that the search did not see"
-            terminal.print_table(console, report.as_table(title, goal, played))
-        terminal.print_checks(console, report.checks_of(verdict))
-        for line in filter(None, (verdict.summary, verdict.command)):
-            terminal.print_line(console, line, "bold")
-    if finished := [contender for contender in compared if not contender.fault]:
-        terminal.print_table(console, report.as_table("Each engine at its best", goal, finished))
-    for contender in compared:
-        if contender.fault:
-            terminal.print_line(console, f"{contender.name} failed: {contender.fault}", "bold red")

@@ -22,16 +22,16 @@ from firstword.settings import Settings
 
 _HOST = "127.0.0.1"
 _GRACE_S = 5.0
-_LAST_WORDS_BYTES = 2000
+_OUTPUT_TAIL_BYTES = 2000
 
 
 class ServerFailed(FirstwordError):
-    """It crashed or hung, which says something of its settings."""
+    """The server crashed or hung. A search counts that against its settings."""
 
 
 @dataclass(frozen=True, slots=True)
 class Command:
-    words: Callable[[int], Sequence[str]]  # For a port.
+    words: Callable[[int], Sequence[str]]  # Gives the command line for a port.
     environment: Mapping[str, str] = field(default_factory=dict)
     start_timeout_s: float = 600.0
 
@@ -71,19 +71,19 @@ class Server:
 
     def check_alive(self) -> None:
         if (status := self._process.poll()) is not None:
-            self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES))
+            self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - _OUTPUT_TAIL_BYTES))
             last_line = self._output.read().decode(errors="replace").strip().rpartition("\n")[2]
             raise ServerFailed(f"it ended with status {status}. {last_line}".strip())
 
     def stop(self) -> None:
-        """Its process group, and those of its descendants that left the group."""
+        """Stops its process group, and any descendants that left the group."""
         try:
             self._signal(signal.SIGTERM)
         finally:
             self._signal(signal.SIGKILL)
 
     def family(self) -> set[psutil.Process]:
-        """All that were ever seen, since a crash would leave them without a parent to ask."""
+        """It and every descendant seen so far, since after a crash they cannot be listed."""
         with suppress(psutil.Error):
             if self._process.poll() is None:
                 leader = psutil.Process(self.pid)
@@ -95,7 +95,7 @@ class Server:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, number)
         for process in family:
-            with suppress(psutil.Error, ProcessLookupError):  # It knows a number that was reused.
+            with suppress(psutil.Error, ProcessLookupError):  # psutil detects a reused pid.
                 if os.getpgid(process.pid) != self.pid:
                     process.send_signal(number)
         with suppress(subprocess.TimeoutExpired):
@@ -103,14 +103,14 @@ class Server:
 
 
 def unwind_on_signals() -> None:
-    """As on Ctrl-C, so that a launched server is stopped too. What `nohup` ignores stays so."""
+    """Treats these signals as Ctrl-C, unless they are ignored, so launched servers stop too."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
 
 
 def own_command(settings: Settings) -> Command:
-    """With no disk cache, which would carry one trial's prompts into the next."""
+    """`firstword serve`, with no disk cache: it would carry one trial's prompts into the next."""
     values = differences(replace(settings, cache_dir=None), Settings(model=settings.model))
     flags = [f"--{name}={value}" for name, value in values.items()]
     serve = [sys.executable, "-m", "firstword", "serve", *flags]

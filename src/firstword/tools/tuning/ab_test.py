@@ -1,4 +1,4 @@
-"""Servers take turns on traffic that no search has seen, and the gates judge them."""
+"""An A/B test: servers take turns on held-out traffic, and the gates judge the results."""
 
 import random
 import time
@@ -17,13 +17,13 @@ from firstword.tools.tuning.windows import Source
 
 ROUNDS = 8
 LEAST_ROUND_REQUESTS = 5
-OVERHEAD_S = 6.0  # To start a server, fill its cache and let it drain, until that has been timed.
-_NOTICEABLE_S = 90.0
-_OPEN_ROUNDS = 2  # After these, only the best candidate goes on.
+OVERHEAD_S = 6.0  # A first guess at the time to start a server, warm its cache and let it drain.
+_NOTICEABLE_S = 90.0  # The user is told of a longer overrun.
+_ROUNDS_FOR_ALL = 2  # After these, only the best candidate goes on.
 
 
 @dataclass(eq=False)
-class Contender:
+class Variant:
     name: str
     command: Command
     rounds: list[Round] = field(default_factory=list)
@@ -54,90 +54,90 @@ class ABTest:
     tester: Tester
     say: Callable[[str], None]
 
-    def challenge(
-        self, current: Contender, candidates: Sequence[Contender], seconds: float
-    ) -> None:
-        """Leaves each candidate with its gates."""
+    def challenge(self, current: Variant, candidates: Sequence[Variant], seconds: float) -> None:
+        """Tests the candidates against `current`, and sets the `gates` of each."""
 
-        def narrowed(field: list[Contender]) -> list[Contender]:
+        def narrowed(running: list[Variant]) -> list[Variant]:
             if current.fault:
                 raise FirstwordError(f"The current settings do not run: {current.fault}")
-            left = [c for c in field[1:] if self._has_a_chance(current, c, len(candidates))]
-            if len(current.rounds) >= _OPEN_ROUNDS:
-                left = sorted(left, key=lambda each: self._lag(current, each))[:1]
+            left = [c for c in running[1:] if self._has_a_chance(current, c, len(candidates))]
+            if len(current.rounds) >= _ROUNDS_FOR_ALL:
+                left = sorted(left, key=lambda each: self._rank(current, each))[:1]
             return [current, *left] if left else []
 
-        turns = 2 * ROUNDS + _OPEN_ROUNDS * (len(candidates) - 1)
-        self._play([current, *candidates], turns, seconds, narrowed, with_answers=True)
+        turns = 2 * ROUNDS + _ROUNDS_FOR_ALL * (len(candidates) - 1)
+        self._run_rounds([current, *candidates], turns, seconds, narrowed, with_answers=True)
         for candidate in candidates:
             candidate.gates = self._gates(current, candidate, len(candidates))
 
-    def compare(self, contenders: Sequence[Contender], seconds: float) -> None:
-        def running(field: list[Contender]) -> list[Contender]:
-            return [contender for contender in field if not contender.fault]
+    def compare(self, variants: list[Variant], seconds: float) -> None:
+        self._run_rounds(variants, ROUNDS * len(variants), seconds, _unfailed, with_answers=False)
 
-        self._play(list(contenders), ROUNDS * len(contenders), seconds, running, with_answers=False)
-
-    def _play(
+    def _run_rounds(
         self,
-        field: list[Contender],
+        running: list[Variant],
         turns: int,
         seconds: float,
-        narrowed: Callable[[list[Contender]], list[Contender]],
+        narrowed: Callable[[list[Variant]], list[Variant]],
         *,
         with_answers: bool,
     ) -> None:
+        """A turn is one server on one window. `narrowed` picks who goes on after a round."""
         end_s, overhead_s = time.monotonic() + seconds, OVERHEAD_S
         for number in range(ROUNDS):
             traffic_s = (end_s - (began_s := time.monotonic())) / max(1, turns) - overhead_s
             requests = max(LEAST_ROUND_REQUESTS, round(traffic_s * self.source.rate))
-            stretch = self.source.stretches(ROUNDS, requests, unseen=True)[number]
-            # In any fixed order, one good spell of the machine can win a side several rounds.
-            for contender in random.sample(field, len(field)):
+            window = self.source.windows(ROUNDS, requests, unseen=True)[number]
+            # In a fixed order, a drift in the machine's speed would favor one variant.
+            for variant in random.sample(running, len(running)):
                 try:
                     asks = with_answers and not number
-                    contender.rounds.append(
-                        self.tester.run(contender.command, stretch, with_answers=asks)
+                    variant.rounds.append(
+                        self.tester.run(variant.command, window, with_answers=asks)
                     )
                 except ServerFailed as error:
-                    contender.fault = str(error)
-            self.say(f"Round {number + 1} of {ROUNDS}: {', '.join(map(self._latest, field))}.")
-            traffic_s = (stretch.point.requests or 0) / self.source.rate
-            overhead_s = (time.monotonic() - began_s) / len(field) - traffic_s
-            turns -= len(field)
+                    variant.fault = str(error)
+            self.say(f"Round {number + 1} of {ROUNDS}: {', '.join(map(self._latest, running))}.")
+            traffic_s = (window.point.requests or 0) / self.source.rate
+            overhead_s = (time.monotonic() - began_s) / len(running) - traffic_s
+            turns -= len(running)
             needed_s = turns * (overhead_s + LEAST_ROUND_REQUESTS / self.source.rate)
             if not number and (over_s := time.monotonic() + needed_s - end_s) > _NOTICEABLE_S:
                 self.say(
                     f"Servers start slowly, so this runs {over_s / 60:.0f} minutes over budget."
                 )
-            if not (field := narrowed(field)):
+            if not (running := narrowed(running)):
                 return
 
-    def _latest(self, contender: Contender) -> str:
-        if contender.fault:
-            return f"{contender.name} failed"
-        return f"{contender.name} {self.goal.ttft_ms(contender.rounds[-1].records):,.0f} ms"
+    def _latest(self, variant: Variant) -> str:
+        if variant.fault:
+            return f"{variant.name} failed"
+        return f"{variant.name} {self.goal.ttft_ms(variant.rounds[-1].records):,.0f} ms"
 
-    def _lag(self, current: Contender, candidate: Contender) -> tuple[bool, float]:
+    def _rank(self, current: Variant, candidate: Variant) -> tuple[bool, float]:
         *others, _ = traffic_gates(self.goal, current.by_round, candidate.by_round)
         ratios = log_ratios(self.goal, current.by_round, candidate.by_round)
         return not all(gate.passed for gate in others), fmean(ratios)
 
-    def _has_a_chance(self, current: Contender, candidate: Contender, candidates: int) -> bool:
-        """No later round mends these."""
+    def _has_a_chance(self, current: Variant, candidate: Variant, candidates: int) -> bool:
+        """False if it failed a gate that no later round can change."""
         gates = self._gates(current, candidate, candidates)
         return all(gate.passed for gate in gates if gate.name in ("runs", "tokens", "memory"))
 
-    def _gates(self, current: Contender, candidate: Contender, candidates: int) -> list[Gate]:
+    def _gates(self, current: Variant, candidate: Variant, candidates: int) -> list[Gate]:
         if candidate.fault:
             return [Gate("runs", False, candidate.fault)]
-        played = current.by_round[: len(candidate.rounds)]
+        baseline = current.by_round[: len(candidate.rounds)]
         return [
             tokens_gate(current.rounds[0].answers, candidate.rounds[0].answers, self.goal.most_kl),
             memory_gate(self.goal, candidate.peak_bytes),
-            *traffic_gates(self.goal, played, candidate.by_round, candidates),
+            *traffic_gates(self.goal, baseline, candidate.by_round, candidates),
         ]
 
 
-def least_contest_s(source: Source) -> float:
+def _unfailed(variants: list[Variant]) -> list[Variant]:
+    return [variant for variant in variants if not variant.fault]
+
+
+def least_ab_test_s(source: Source) -> float:
     return 2 * ROUNDS * (LEAST_ROUND_REQUESTS / source.rate + OVERHEAD_S / 2)

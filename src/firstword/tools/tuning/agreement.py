@@ -11,7 +11,13 @@ from firstword.tools.traffic.prose import Prose
 from firstword.tools.traffic.workload import Passage
 from firstword.tools.tuning.gates import Gate
 
-_PROMPT_TOKENS = (10, 20, 30, 50, 80)  # And one as long as the traffic's, to be read in chunks.
+_PROMPT_TOKENS = (
+    10,
+    20,
+    30,
+    50,
+    80,
+)  # And one as long as the traffic's, to be prefilled in chunks.
 _REPLY_TOKENS, _TOP_TOKENS = 16, 10
 _TIMEOUT_S = 300.0
 _TINY = 1e-9
@@ -20,7 +26,7 @@ _TINY = 1e-9
 @dataclass(frozen=True, slots=True)
 class Answer:
     text: str
-    # For each position its token, and the logprobs of the likeliest. A server may give none.
+    # For each position, its token and its top logprobs. A server may give none.
     positions: Sequence[tuple[str, Mapping[str, float]]] = ()
 
 
@@ -71,7 +77,7 @@ def tokens_gate(
 
 
 def _divergences(old: Answer, new: Answer) -> Iterator[float]:
-    """Up to the first token that differs, both answer the same question."""
+    """The KL at each position, up to the first differing token: later contexts are not alike."""
     for (old_token, p), (new_token, q) in zip(old.positions, new.positions, strict=False):
         if p and q:
             yield _kl(p, q)
@@ -80,9 +86,9 @@ def _divergences(old: Answer, new: Answer) -> Iterator[float]:
 
 
 def _kl(p: Mapping[str, float], q: Mapping[str, float]) -> float:
-    """Over the tokens that both list, and all others as one. That can only understate it."""
+    """KL(p || q) = sum of p * log(p / q), with unlisted tokens pooled. That is a lower bound."""
     cells = [(math.exp(p[token]), math.exp(q[token])) for token in p.keys() & q.keys()]
-    if (likeliest := max(p, key=p.__getitem__)) not in q:  # It is no likelier than any listed.
+    if (likeliest := max(p, key=p.__getitem__)) not in q:  # Then q of it <= the least listed.
         cells.append((math.exp(p[likeliest]), math.exp(min(q.values()))))
     cells.append((1 - sum(a for a, _ in cells), 1 - sum(b for _, b in cells)))
     return max(0.0, sum(a * math.log(a / max(b, _TINY)) for a, b in cells if a > _TINY))

@@ -13,7 +13,7 @@ from firstword.units import format_size
 LEAST_ROUNDS = 3
 LEAST_GAIN = 0.03
 _EXACT_UP_TO = 12
-_FALSE_WINS = 0.04  # The chance that noise alone passes one of a contest's candidates.
+_FALSE_WINS = 0.04  # The chance that noise alone passes any candidate of an A/B test.
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,7 @@ class Gate:
 def traffic_gates(
     goal: Goal, current: Sequence[Records], candidate: Sequence[Records], candidates: int = 1
 ) -> list[Gate]:
-    """Records come by round. The more `candidates` were tried, the more proof it takes."""
+    """Takes each round's records. The p-value needed is divided by `candidates` (Bonferroni)."""
     before, after = ([r for records in side for r in records] for side in (current, candidate))
     failed, failed_before = errors(after), errors(before)
     pace_ms, slowest_ms = goal.tpot_ms(after), goal.slowest_pace_ms(before)
@@ -50,15 +50,15 @@ def memory_gate(goal: Goal, peak_bytes: int) -> Gate:
 
 
 def log_ratios(goal: Goal, current: Sequence[Records], candidate: Sequence[Records]) -> list[float]:
-    """For each round. Below zero, the candidate was quicker."""
+    """log(candidate's TTFT / current TTFT) for each round. Below zero, it was quicker."""
     rounds = zip(current, candidate, strict=False)
     return [math.log(goal.ttft_ms(new) / goal.ttft_ms(old)) for old, new in rounds if old and new]
 
 
 def chance_of_luck(differences: Sequence[float]) -> float:
-    """Of a sum this far below zero, were each as likely to have had the other sign.
+    """The p-value of a one-sided sign-flip test: P(sum with random signs <= the observed sum).
 
-    That assumes nothing of their shape, and one round in which a side collapsed cannot spoil it.
+    It assumes no distribution, so a round with an extreme outlier cannot spoil it.
     """
     count = len(differences)
     if count <= _EXACT_UP_TO:
@@ -71,12 +71,12 @@ def chance_of_luck(differences: Sequence[float]) -> float:
 def _gain_gate(
     goal: Goal, ratios: Sequence[float], candidates: int, before: Records, after: Records
 ) -> Gate:
-    """Rounds are the samples, not requests: those of one round share the machine's mood."""
+    """The samples are rounds, since the requests of one round are not independent."""
     if len(ratios) < LEAST_ROUNDS:
         return Gate("gain", False, f"{len(ratios)} rounds are too few to tell it from noise")
     gain, luck = 1 - math.exp(float(np.mean(ratios))), chance_of_luck(ratios)
     before_ms, after_ms = goal.ttft_ms(before), goal.ttft_ms(after)
-    if gain > 0 and after_ms >= before_ms:  # It won the quiet rounds, and lost where it counts.
+    if gain > 0 and after_ms >= before_ms:  # Better in most rounds, but not over all requests.
         return Gate(
             "gain", False, f"{goal.name} {after_ms:,.0f} ms in all, against {before_ms:,.0f}"
         )

@@ -1,4 +1,4 @@
-"""What tuning is for, and the figures that are held against it."""
+"""The objective of tuning, and how a run's records are scored against it."""
 
 import math
 from collections.abc import Sequence
@@ -11,8 +11,8 @@ from firstword.records.summary import Target, answered
 
 Records = Sequence[RequestRecord]
 
-_FAILURE_MS = 60_000.0  # The least that a failed request counts as. Failing must never pay.
-_MEAN_WEIGHT = 0.2  # One percentile alone could be bought with everybody else's time.
+_FAILURE_MS = 60_000.0  # A failed request counts as at least this TTFT, so failing never pays.
+_MEAN_WEIGHT = 0.2  # Or a search could lower the percentile by delaying all other requests.
 _PACE_PENALTY, _ERROR_PENALTY = 4.0, 20.0
 
 
@@ -31,7 +31,7 @@ class Goal:
         return float(np.percentile(first_tokens_ms(records), self.percentile))
 
     def tpot_ms(self, records: Records) -> float:
-        """Pace is kept for most, even where the first token is tuned for the median."""
+        """At p90 or higher, even where TTFT is tuned for the median."""
         paces_ms = [r.latency.tpot_ms for r in answered(records) if r.latency.tpot_ms]
         return float(np.percentile(paces_ms or [0], max(self.percentile, 90)))
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Self
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from firstword.tools.simulator.speed import Speed, Steps
 from firstword.tools.tuning.goal import Goal, Records
 
 _BURST_REQUESTS = 10
-_LOST_TO_EVICTION = 0.2  # Of the tokens that are read.
+_LOST_TO_EVICTION = 0.2  # Past this share of prefilled tokens, the cache is the bottleneck.
 _BOUNDLESS = Speed(
     title="an instant machine that forgets nothing",
     steps=Steps(layers_s=(1e-9, 1e-9), head_s=0, output_s=0, pair_s=0, key_s=0),
@@ -30,27 +29,10 @@ _BOUNDLESS = Speed(
 class Profile:
     requests: int
     rate: float
-    peak_rate: float  # Of the closest few requests.
+    peak_rate: float  # Over the `_BURST_REQUESTS` arrivals that are closest together.
     prompt_tokens: tuple[float, ...]  # The median, and the 95th percentile.
     output_tokens: tuple[float, ...]
     shared: float  # The share of prompt tokens that repeat an earlier prefix.
-
-    @classmethod
-    def of(cls, stretches: Sequence[Records]) -> Self:
-        good = answered(record for records in stretches for record in records)
-        arrivals_s = [np.sort([record.arrival_s for record in records]) for records in stretches]
-        rate = sum(len(each) - 1 for each in arrivals_s) / max(sum(map(np.ptp, arrivals_s)), 1e-3)
-        spans_s = np.concatenate([a[_BURST_REQUESTS:] - a[:-_BURST_REQUESTS] for a in arrivals_s])
-        prompts = [record.tokens.prompt or 0 for record in good] or [0]
-        outputs = [record.tokens.output or 0 for record in good] or [0]
-        return cls(
-            requests=sum(map(len, stretches)),
-            rate=float(rate),
-            peak_rate=float(max(rate, _BURST_REQUESTS / max(spans_s.min(initial=math.inf), 1e-3))),
-            prompt_tokens=tuple(np.percentile(prompts, [50, 95]).tolist()),
-            output_tokens=tuple(np.percentile(outputs, [50, 95]).tolist()),
-            shared=_cached_share(good),
-        )
 
     def __str__(self) -> str:
         prompts, outputs = (
@@ -63,10 +45,24 @@ class Profile:
         )
 
 
-def profile_of(stretches: Sequence[TrafficWindow]) -> Profile:
-    """Of the traffic itself, whatever serves it."""
+def profile_of(windows: Sequence[TrafficWindow]) -> Profile:
+    """Simulated on an instant machine, so that it describes the traffic and not a server."""
     settings = Settings(policy="fcfs", max_num_batched_tokens=65536)
-    return Profile.of([simulate(_BOUNDLESS, settings, stretch) for stretch in stretches])
+    runs = [simulate(_BOUNDLESS, settings, window) for window in windows]
+    good = answered(record for records in runs for record in records)
+    arrivals_s = [np.sort([record.arrival_s for record in records]) for records in runs]
+    rate = sum(len(each) - 1 for each in arrivals_s) / max(sum(map(np.ptp, arrivals_s)), 1e-3)
+    spans_s = np.concatenate([a[_BURST_REQUESTS:] - a[:-_BURST_REQUESTS] for a in arrivals_s])
+    prompts = [record.tokens.prompt or 0 for record in good] or [0]
+    outputs = [record.tokens.output or 0 for record in good] or [0]
+    return Profile(
+        requests=sum(map(len, runs)),
+        rate=float(rate),
+        peak_rate=float(max(rate, _BURST_REQUESTS / max(spans_s.min(initial=math.inf), 1e-3))),
+        prompt_tokens=tuple(np.percentile(prompts, [50, 95]).tolist()),
+        output_tokens=tuple(np.percentile(outputs, [50, 95]).tolist()),
+        shared=_cached_share(good),
+    )
 
 
 def bottleneck(goal: Goal, records: Records, profile: Profile, speed: Speed) -> str:
@@ -81,18 +77,20 @@ def bottleneck(goal: Goal, records: Records, profile: Profile, speed: Speed) -> 
         )
     slowest_ms = goal.ttft_ms(good)
     slow = [r.timings for r in good if r.timings and (r.latency.ttft_ms or 0) >= slowest_ms]
-    queue_ms, own_ms = (fmean(getattr(t, f) or 0 for t in slow) for f in ("queue_ms", "prefill_ms"))
-    split = f"The slower requests wait {queue_ms:,.0f} ms, and read for {own_ms:,.0f} ms."
-    if own_ms >= queue_ms:
+    queue_ms, prefill_ms = (
+        fmean(getattr(t, f) or 0 for t in slow) for f in ("queue_ms", "prefill_ms")
+    )
+    split = f"The slower requests wait {queue_ms:,.0f} ms, and read for {prefill_ms:,.0f} ms."
+    if prefill_ms >= queue_ms:
         return f"reading prompts, which scheduling changes little. {split}"
     cost, tokens = speed.steps.estimate(), [record.tokens for record in good]
-    reading_s = sum(cost.reading_s(each.cached or 0, each.prompt or 0) for each in tokens)
-    streaming_s = sum((each.output or 0) * cost.streaming_s(each.prompt or 0) for each in tokens)
-    return f"waiting for others' {'prompts' if reading_s > streaming_s else 'replies'}. {split}"
+    prefill_s = sum(cost.reading_s(each.cached or 0, each.prompt or 0) for each in tokens)
+    decode_s = sum((each.output or 0) * cost.streaming_s(each.prompt or 0) for each in tokens)
+    return f"waiting for others' {'prompts' if prefill_s > decode_s else 'replies'}. {split}"
 
 
 def unqueued_ms(goal: Goal, records: Records) -> float:
-    """The goal's figure, had nobody waited for anybody."""
+    """The goal's percentile of TTFT minus time in the queue."""
     alone = [
         replace(r, latency=replace(r.latency, ttft_ms=r.latency.ttft_ms - r.timings.queue_ms))
         for r in answered(records)

@@ -31,7 +31,7 @@ _SHIPPED = Path(__file__).with_name("recipes")
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     name: str
-    parts: Sequence[Sequence[str]]  # Of the command, in words.
+    parts: Sequence[Sequence[str]]  # The parts of the command, each split into words.
     space: Space
     current: Choices
     environment: Mapping[str, str]
@@ -60,7 +60,7 @@ class Recipe:
 
 
 def read_recipe(name: str) -> Recipe:
-    """One that ships, or a file."""
+    """`name` is that of a built-in recipe, or the path of a file."""
     shipped = {path.stem: path for path in sorted(_SHIPPED.glob("*.toml"))}
     if not (path := shipped.get(name.lower(), Path(name))).exists():
         raise FirstwordError(

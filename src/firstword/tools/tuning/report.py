@@ -6,24 +6,42 @@ from typing import Any
 
 from firstword.records.summary import span_s
 from firstword.tools.bench.checks import Check
-from firstword.tools.bench.output import page
+from firstword.tools.bench.output import page, terminal
 from firstword.tools.bench.output.tables import Table, number, percent
 from firstword.tools.bench.plan import Point
 from firstword.tools.bench.results import Results, Run, RunEnd, RunStart
-from firstword.tools.tuning.ab_test import Contender
+from firstword.tools.tuning.ab_test import Variant
 from firstword.tools.tuning.goal import Goal, errors
 from firstword.tools.tuning.tuners import TuningVerdict
 from firstword.units import format_size
 
 
-def contenders_of(verdict: TuningVerdict) -> list[Contender]:
-    """Those that played every round."""
+def _finishers(verdict: TuningVerdict) -> list[Variant]:
+    """Those that ran in every round."""
     rounds = len(verdict.current.rounds)
     return [c for c in (verdict.current, *verdict.changes) if 0 < len(c.rounds) == rounds]
 
 
-def as_table(title: str, goal: Goal, contenders: Sequence[Contender]) -> Table:
-    sides = [figures(goal, contender) for contender in contenders]
+def print_tables(
+    goal: Goal, verdicts: Sequence[TuningVerdict], compared: Sequence[Variant]
+) -> None:
+    console = terminal.open_console()
+    for verdict in verdicts:
+        if finishers := _finishers(verdict):
+            title = f"{verdict.engine}, on traffic that the search did not see"
+            terminal.print_table(console, _table(title, goal, finishers))
+        terminal.print_checks(console, _checks(verdict))
+        for line in filter(None, (verdict.summary, verdict.command)):
+            terminal.print_line(console, line, "bold")
+    if finishers := [variant for variant in compared if not variant.fault]:
+        terminal.print_table(console, _table("Each engine at its best", goal, finishers))
+    for variant in compared:
+        if variant.fault:
+            terminal.print_line(console, f"{variant.name} failed: {variant.fault}", "bold red")
+
+
+def _table(title: str, goal: Goal, variants: Sequence[Variant]) -> Table:
+    sides = [_figures(goal, variant) for variant in variants]
     shown = {
         "TTFT p50, ms": ("ttft_p50_ms", number),
         f"{goal.name}, ms": ("ttft_ms", number),
@@ -34,41 +52,51 @@ def as_table(title: str, goal: Goal, contenders: Sequence[Contender]) -> Table:
         "Memory": ("peak_bytes", format_size),
     }
     rows = [[name, *(write(side[key]) for side in sides)] for name, (key, write) in shown.items()]
-    return Table(title, ["", *(contender.name for contender in contenders)], rows)
+    return Table(title, ["", *(variant.name for variant in variants)], rows)
 
 
-def figures(goal: Goal, contender: Contender) -> dict[str, Any]:
-    if not (records := contender.records):
-        return {"name": contender.name, "fault": contender.fault}
+def _figures(goal: Goal, variant: Variant) -> dict[str, Any]:
+    if not (records := variant.records):
+        return {"name": variant.name, "fault": variant.fault}
     return {
-        "name": contender.name,
+        "name": variant.name,
         "ttft_p50_ms": replace(goal, percentile=50).ttft_ms(records),
         "ttft_ms": goal.ttft_ms(records),
-        "ttft_ms_by_round": list(map(goal.ttft_ms, contender.by_round)),
+        "ttft_ms_by_round": list(map(goal.ttft_ms, variant.by_round)),
         "tpot_ms": goal.tpot_ms(records),
         "on_target": sum(map(goal.target.met_by, records)) / len(records),
         "requests": len(records),
         "errors": errors(records),
-        "peak_bytes": contender.peak_bytes,
+        "peak_bytes": variant.peak_bytes,
     }
 
 
-def as_json(goal: Goal, verdict: TuningVerdict) -> dict[str, Any]:
+def as_json(
+    goal: Goal, verdicts: Sequence[TuningVerdict], compared: Sequence[Variant]
+) -> dict[str, Any]:
+    return {
+        "percentile": goal.percentile,
+        "engines": [_verdict_json(goal, verdict) for verdict in verdicts],
+        "compared": [_figures(goal, variant) for variant in compared],
+    }
+
+
+def _verdict_json(goal: Goal, verdict: TuningVerdict) -> dict[str, Any]:
     return {
         "engine": verdict.engine,
         "summary": verdict.summary,
         "changes": verdict.changes[verdict.winner] if verdict.winner else None,
         "command": verdict.command or None,
         "findings": verdict.findings,
-        "current": figures(goal, verdict.current),
+        "current": _figures(goal, verdict.current),
         "candidates": [
-            figures(goal, each) | {"changes": changes, "gates": list(map(asdict, each.gates))}
+            _figures(goal, each) | {"changes": changes, "gates": list(map(asdict, each.gates))}
             for each, changes in verdict.changes.items()
         ],
     }
 
 
-def checks_of(verdict: TuningVerdict) -> list[Check]:
+def _checks(verdict: TuningVerdict) -> list[Check]:
     return [
         Check(passed=gate.passed, sentence=f"{candidate.name}, {gate.name}: {gate.evidence}.")
         for candidate in verdict.changes
@@ -79,7 +107,7 @@ def checks_of(verdict: TuningVerdict) -> list[Check]:
 def as_html(
     goal: Goal,
     verdicts: Sequence[TuningVerdict],
-    compared: Sequence[Contender],
+    compared: Sequence[Variant],
     traffic: str,
     rate: float,
 ) -> str | None:
@@ -93,13 +121,13 @@ def as_html(
         target=goal.target,
         notes=notes,
     )
-    runs = [_run(start, c) for c in compared or contenders_of(verdicts[0]) if c.rounds]
-    checks = [check for verdict in verdicts for check in checks_of(verdict)]
+    runs = [_run(start, c) for c in compared or _finishers(verdicts[0]) if c.rounds]
+    checks = [check for verdict in verdicts for check in _checks(verdict)]
     summaries = [f"{verdict.engine}: " * bool(compared) + verdict.summary for verdict in verdicts]
     return page.as_html(Results(runs), checks, summaries) if runs else None
 
 
-def _run(start: RunStart, contender: Contender) -> Run:
-    duration_s = sum(map(span_s, contender.by_round))
+def _run(start: RunStart, variant: Variant) -> Run:
+    duration_s = sum(map(span_s, variant.by_round))
     end = RunEnd(number=0, duration_s=duration_s, lag_p99_ms=0, most_open=0)
-    return Run(replace(start, endpoint=contender.name), contender.records, end)
+    return Run(replace(start, endpoint=variant.name), variant.records, end)

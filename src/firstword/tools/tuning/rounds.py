@@ -1,4 +1,4 @@
-"""One round: a fresh server, one stretch of traffic, in real time."""
+"""One round: a fresh server, one window of traffic, in real time."""
 
 import asyncio
 import time
@@ -37,18 +37,18 @@ class Round:
 
 @dataclass
 class Tester:
-    """All its rounds of one stretch send the same text."""
+    """Runs rounds. It calibrates its token counter once, so a window always has the same text."""
 
     goal: Goal
     least_patience_s: float = _LEAST_PATIENCE_S
-    _ruler: TokenCounter | None = field(default=None, init=False)
+    _counter: TokenCounter | None = field(default=None, init=False)
     _long_tokens: int = field(default=0, init=False)
 
-    def run(self, command: Command, stretch: TrafficWindow, *, with_answers: bool = False) -> Round:
+    def run(self, command: Command, window: TrafficWindow, *, with_answers: bool = False) -> Round:
         """Raises ServerFailed."""
         with launched(command) as server:
             try:
-                records, peak_bytes, model = run_precisely(lambda: self._drive(server, stretch))
+                records, peak_bytes, model = run_precisely(lambda: self._drive(server, window))
             except FirstwordError as error:
                 server.check_alive()
                 raise ServerFailed(str(error)) from None
@@ -64,37 +64,33 @@ class Tester:
         return Round(records, peak_bytes, answers)
 
     async def _drive(
-        self, server: Server, stretch: TrafficWindow
+        self, server: Server, window: TrafficWindow
     ) -> tuple[list[RequestRecord], int, str]:
-        workload, slots = (
-            stretch.workload,
-            list(stretch.point.slots(stretch.workload, stretch.seed)),
-        )
+        workload = window.workload
+        slots = list(window.point.slots(workload, window.seed))
         longest = max(turn.output_tokens for slot in slots for turn in slot.conversation.turns)
         promised_ms = self.goal.target.ttft_ms + longest * self.goal.target.tpot_ms / 5
         patience_s = max(self.least_patience_s, _PATIENCE_TARGETS * promised_ms / 1000)
         records: list[RequestRecord] = []
         endpoint, sizes = Endpoint(server.url, api="chat"), [0]
         async with connect(endpoint, patience_s, workload.forces_output, lambda _: None) as client:
-            if self._ruler is None:
-                self._ruler = await calibrate(client, Prose(), with_system=True) or TokenCounter(
-                    Prose()
-                )
-            script = Script(workload, self._ruler, salt=str(stretch.seed))
+            if self._counter is None:
+                calibrated = await calibrate(client, Prose(), with_system=True)
+                self._counter = calibrated or TokenCounter(Prose())
+            script = Script(workload, self._counter, salt=str(window.seed))
             for primer in workload.primers:
                 primed = await client.ask(Dialogue(script, 0, primer).next_prompt())
                 if primed.record.outcome is Outcome.TIMEOUT:
                     raise ServerFailed(f"it hung. {primed.record.error}")
             watching = asyncio.create_task(_watch_memory(server, sizes))
+            lanes = [Lane(0, client, script, records.append)]
             with suppress(TimeoutError):
                 async with asyncio.timeout(slots[-1].due_s + patience_s):
-                    await drive(
-                        [Lane(0, client, script, records.append)], stretch.point, stretch.seed
-                    )
+                    await drive(lanes, window.point, window.seed)
             watching.cancel()
-        left = RequestRecord(arrival_s=time.time(), outcome=Outcome.TIMEOUT, error="It hung.")
+        hung = RequestRecord(arrival_s=time.time(), outcome=Outcome.TIMEOUT, error="It hung.")
         peak_bytes = max(*sizes, server.resident_bytes())
-        return records + [left] * (len(slots) - len(records)), peak_bytes, client.model
+        return records + [hung] * (len(slots) - len(records)), peak_bytes, client.model
 
 
 async def _watch_memory(server: Server, sizes: list[int]) -> None:

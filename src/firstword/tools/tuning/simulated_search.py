@@ -20,29 +20,23 @@ from firstword.tools.tuning.profile import unqueued_ms
 from firstword.tools.tuning.study import Choices, Space, Study, Trial
 from firstword.tools.tuning.windows import thinned
 
-_PACE_MARGIN = 0.95  # The simulator is not exact, and the pace gate is.
+_PACE_MARGIN = 0.95  # Aim this far under the TPOT target, since the simulator is not exact.
 _NEGLIGIBLE = 0.01
 _SHORTLIST = 5
 _LOAD_SHARES = (0.8, 0.6, 0.4, 0.2, 0.1)
 
 
-@dataclass(frozen=True, slots=True)
-class Finalist:
-    settings: Settings
-    predicted_ratio: float  # Of its TTFT to that of the current settings.
-
-
 @dataclass(frozen=True)
 class SimulatedSearch:
     current: Settings
-    # By the settings that make it differ: precision, threads and tile. The current ones come first.
+    # For the current settings, and for each other precision, thread count and tile that was timed.
     speeds: Mapping[Settings, Speed]
     goal: Goal
-    stretches: Sequence[TrafficWindow]
+    windows: Sequence[TrafficWindow]
 
     @cached_property
     def baseline(self) -> list[RequestRecord]:
-        records = self._simulate({}, self.stretches)
+        records = self._simulate({}, self.windows)
         if 2 * sum(record.outcome is Outcome.INVALID for record in records) > len(records):
             raise FirstwordError(
                 f"Most of these prompts are longer than the context of "
@@ -52,28 +46,28 @@ class SimulatedSearch:
 
     def finalists(
         self, study: Study, seconds: float, most: int, on_trial: Callable[[Trial], None]
-    ) -> list[Finalist]:
-        """None at all, if nothing promises a gain."""
+    ) -> dict[Settings, float]:
+        """The settings that promise a gain, each with its TTFT over that of the current ones."""
         study.search(self._space(), self._score, seconds, {}, on_trial)
         ranking = [trial.choices for trial in study.ranking]
-        # The best of many scores owes something to its noise, so the leaders meet other noise.
+        # The best of many noisy scores is biased, so the leaders are scored again with new noise.
         best = min(ranking[:_SHORTLIST], key=lambda choices: self._score(choices, noise_seed=1))
         # Another precision or policy may fail a gate, so the runner-up is the best without them.
         kind = self._kind(best)
         leaders = [best, *(c for c in ranking if kind != self._kind(c) == self._kind({}))]
         found, current_score = {}, self._score({}, noise_seed=2)
-        current_ms = self.goal.ttft_ms(self._simulate({}, self.stretches, noise_seed=2))
-        for choices in map(self._plainest, leaders[:most]):
-            records = self._simulate(choices, self.stretches, noise_seed=2)
+        current_ms = self.goal.ttft_ms(self._simulate({}, self.windows, noise_seed=2))
+        for choices in map(self._pruned, leaders[:most]):
+            records = self._simulate(choices, self.windows, noise_seed=2)
             ratio = self.goal.ttft_ms(records) / current_ms
             if ratio < 1 - LEAST_GAIN and self._score_of(records) < current_score:
                 found[self._settings(choices)] = ratio
-        return [Finalist(*each) for each in found.items()]
+        return found
 
     def reach(self, study: Study) -> str | None:
         """What this machine can do, if even the best settings miss the target."""
         goal, best = self.goal, study.ranking[0].choices
-        records, target_ms = self._simulate(best, self.stretches), goal.target.ttft_ms
+        records, target_ms = self._simulate(best, self.windows), goal.target.ttft_ms
         if goal.ttft_ms(records) <= target_ms:
             return None
         missed = (
@@ -81,7 +75,7 @@ class SimulatedSearch:
             f"By simulation it can hold about {goal.ttft_ms(records):,.0f} ms"
         )
         for share in _LOAD_SHARES if unqueued_ms(goal, records) <= target_ms else ():
-            lighter = [thinned(stretch, share) for stretch in self.stretches]
+            lighter = [thinned(window, share) for window in self.windows]
             if goal.ttft_ms(self._simulate(best, lighter)) <= target_ms:
                 return f"{missed}, or the target at {share:.0%} of this load."
         return (
@@ -94,7 +88,7 @@ class SimulatedSearch:
 
     @cached_property
     def _machines(self) -> dict[str, Settings]:
-        """By name, so that a stored trial keeps its meaning when another tile times best."""
+        """The timed settings by name. An index could mean other settings in a resumed study."""
         return {in_words(differences(each, self.current)): each for each in self.speeds}
 
     def _space(self) -> Space:
@@ -115,8 +109,8 @@ class SimulatedSearch:
         settings = self._settings(choices)
         return settings.precision, settings.policy
 
-    def _plainest(self, choices: Choices) -> Choices:
-        """Leaves alone whatever makes no difference."""
+    def _pruned(self, choices: Choices) -> Choices:
+        """Drops each choice that makes no difference to the score."""
         good_enough = self._score(choices) + _NEGLIGIBLE
         for name in list(choices):
             without = {other: value for other, value in choices.items() if other != name}
@@ -133,18 +127,18 @@ class SimulatedSearch:
         return replace(settings, draft_model=None) if settings.speculate == "off" else settings
 
     def _simulate(
-        self, choices: Choices, stretches: Sequence[TrafficWindow], noise_seed: int = 0
+        self, choices: Choices, windows: Sequence[TrafficWindow], noise_seed: int = 0
     ) -> list[RequestRecord]:
         speed = self.speeds[self._machines.get(choices.get("machine", ""), self.current)]
         settings = self._settings(choices)
         return [
             record
-            for index, stretch in enumerate(stretches)
-            for record in simulate(speed, settings, stretch, noise_seed=100 * noise_seed + index)
+            for index, window in enumerate(windows)
+            for record in simulate(speed, settings, window, noise_seed=100 * noise_seed + index)
         ]
 
     def _score(self, choices: Choices, noise_seed: int = 0) -> float:
-        return self._score_of(self._simulate(choices, self.stretches, noise_seed))
+        return self._score_of(self._simulate(choices, self.windows, noise_seed))
 
     def _score_of(self, records: Sequence[RequestRecord]) -> float:
         goal = self.goal

@@ -1,4 +1,4 @@
-"""A search by Optuna. Each trial is stored as it ends, so one that was interrupted goes on."""
+"""A search by Optuna. Each trial is stored as it ends, so an interrupted search resumes."""
 
 import hashlib
 import math
@@ -19,8 +19,10 @@ from firstword.tools.tuning.gates import Gate
 Choices = dict[str, Any]
 Space = Mapping[str, BaseDistribution]
 
-_MOST_REPEATS = 50  # In a row: a small space has then been tried in full.
+_MOST_REPEATS = 50  # After this many repeated suggestions in a row, the space is exhausted.
 _MOST_TRIALS = 300
+# A question is a digest of reprs. What has been renamed enters it as stored studies spell it.
+_STORED_SPELLINGS = {"speculation=DraftProfile(": "guessing=Guessing("}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -44,11 +46,13 @@ class Conclusion:
 
 
 class Study:
-    """A file only ever grows. A question that was concluded is searched afresh."""
+    """Resumes the stored trials with the same `facts`, unless a conclusion follows them."""
 
     def __init__(self, path: Path | None, *facts: object) -> None:
-        self._path = path
-        self.question = hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
+        self._path, text = path, ascii(facts)
+        for spelling, stored in _STORED_SPELLINGS.items():
+            text = text.replace(spelling, stored)
+        self.question = hashlib.sha256(text.encode()).hexdigest()[:16]
         self.trials: list[Trial] = []
         kinds: list[type[Trial | Conclusion]] = [Trial, Conclusion]
         for entry in read_entries(path, kinds) if path and path.exists() else ():
@@ -69,7 +73,7 @@ class Study:
         first: Choices,
         on_trial: Callable[[Trial], None] = lambda _: None,
     ) -> None:
-        """Until all trials, earlier ones too, took `seconds`. `score` may raise ServerFailed."""
+        """Runs until all trials, stored ones too, took `seconds`. A ServerFailed fails one."""
         for _ in range(_MOST_TRIALS - len(self.trials)):
             spent_s = sum(trial.seconds for trial in self.trials)
             if self.trials and spent_s * (1 + 0.5 / len(self.trials)) > seconds:
@@ -97,14 +101,15 @@ class Study:
     def conclude(self, summary: str, gates: tuple[Gate, ...]) -> None:
         self._store(Conclusion(question=self.question, summary=summary, gates=gates))
 
-    def _next(self, space: Space, times_more: float) -> Choices | None:
+    def _next(self, space: Space, budget_over_spent: float) -> Choices | None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        random_trials = min(12, math.ceil(len(self.trials) * times_more / 3))
+        # A third of the trials that the budget will allow are random, and 12 at most.
+        random_trials = min(12, math.ceil(len(self.trials) * budget_over_spent / 3))
         sampler = optuna.samplers.TPESampler(n_startup_trials=random_trials, seed=len(self.trials))
         study = optuna.create_study(sampler=sampler)
         failure = 1 + max((trial.score or 0 for trial in self.trials), default=0)
         for trial in self.trials:
-            with suppress(ValueError):  # The first may lie outside the space.
+            with suppress(ValueError):  # The current settings may lie outside the space.
                 study.add_trial(
                     optuna.trial.create_trial(
                         params=trial.choices,
@@ -126,7 +131,7 @@ class Study:
 
 
 def _rounded(choices: Choices, space: Space) -> Choices:
-    """More digits would claim to know more than any search does."""
+    """Rounds floats to 2 significant digits, or to 4 where their range is narrow."""
     rounded = dict(choices)
     for name, among in space.items():
         if isinstance(among, optuna.distributions.FloatDistribution):

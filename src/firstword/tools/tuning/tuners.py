@@ -14,7 +14,7 @@ from firstword.records.record import RequestRecord
 from firstword.settings import Settings
 from firstword.tools.launching import ServerFailed, own_command
 from firstword.tools.simulator.calibration import Calibrator
-from firstword.tools.tuning.ab_test import LEAST_ROUND_REQUESTS, OVERHEAD_S, ABTest, Contender
+from firstword.tools.tuning.ab_test import LEAST_ROUND_REQUESTS, OVERHEAD_S, ABTest, Variant
 from firstword.tools.tuning.gates import LEAST_GAIN
 from firstword.tools.tuning.goal import Goal, errors
 from firstword.tools.tuning.machines import time_machines
@@ -26,22 +26,22 @@ from firstword.tools.tuning.study import Choices, Study, Trial
 from firstword.tools.tuning.windows import Source
 
 FINALISTS = 2
-SIMULATED_SHARE, REAL_SEARCH_SHARE = 0.2, 0.45  # Of the budget. The contest has the rest.
-_STRETCHES, _STRETCH_REQUESTS = 2, 150
+SIMULATED_SHARE, REAL_SEARCH_SHARE = 0.2, 0.45  # Of the budget. The A/B test has the rest.
+_WINDOWS, _WINDOW_REQUESTS = 2, 150
 _REAL_TRIALS = 12
 
 
 @dataclass
 class TuningVerdict:
     engine: str
-    current: Contender
-    findings: list[str]
-    changes: dict[Contender, dict[str, Any]] = field(default_factory=dict)  # By candidate.
+    current: Variant
+    findings: list[str] = field(default_factory=list)
+    changes: dict[Variant, dict[str, Any]] = field(default_factory=dict)  # By candidate.
     study: Study | None = None
-    command: str = ""  # That starts another engine with the winner's options.
+    command: str = ""  # Starts another engine with the winner's options.
 
     @property
-    def winner(self) -> Contender | None:
+    def winner(self) -> Variant | None:
         return next((candidate for candidate in self.changes if candidate.wins), None)
 
     @property
@@ -52,7 +52,7 @@ class TuningVerdict:
         return f"Keep what you have: {reason}."
 
     def conclude(self) -> None:
-        """Until then, the same command resumes its search."""
+        """Closes the study, so that the same command starts a new search and does not resume."""
         if self.study:
             self.study.conclude(self.summary, tuple(g for c in self.changes for g in c.gates))
 
@@ -62,21 +62,21 @@ class Tuner:
     goal: Goal
     source: Source
     study_path: Path
-    traffic_facts: object  # What tells this traffic from another, for a search that resumes.
+    traffic_facts: object  # Part of the study's key: other traffic must not resume its trials.
     say: Callable[[str], None]
 
     def tune_own(self, current: Settings, calibrator: Calibrator, seconds: float) -> TuningVerdict:
         end_s, goal = time.monotonic() + seconds, self.goal
-        stretches = self.source.stretches(_STRETCHES, _STRETCH_REQUESTS, unseen=False)
-        profile = profile_of(stretches)
-        verdict = TuningVerdict("firstword", Contender("current", own_command(current)), [])
+        windows = self.source.windows(_WINDOWS, _WINDOW_REQUESTS, unseen=False)
+        profile = profile_of(windows)
+        verdict = TuningVerdict("firstword", Variant("current", own_command(current)))
         self._note(verdict, f"Traffic: {profile}")
         speeds = time_machines(current, calibrator, any_precision=goal.most_kl is not None)
-        search = SimulatedSearch(current, speeds, goal, stretches)
+        search = SimulatedSearch(current, speeds, goal, windows)
         self._note(
             verdict, f"Bottleneck: {bottleneck(goal, search.baseline, profile, speeds[current])}"
         )
-        study = self._study(current, speeds[current])
+        study = verdict.study = self._study(current, speeds[current])
 
         def show(trial: Trial) -> None:
             if trial is study.ranking[0]:
@@ -86,36 +86,38 @@ class Tuner:
         self._note(verdict, f"Searched {len(study.trials)} settings in the simulator.")
         if reach := search.reach(study):
             self._note(verdict, reach)
-        for number, finalist in enumerate(finalists, 1):
-            candidate = Contender(f"candidate {number}", own_command(finalist.settings))
-            verdict.changes[candidate] = changes = differences(finalist.settings, current)
-            gain = f"{goal.name} {1 - finalist.predicted_ratio:.0%} lower, by simulation"
+        for number, (settings, ratio) in enumerate(finalists.items(), 1):
+            candidate = Variant(f"candidate {number}", own_command(settings))
+            verdict.changes[candidate] = changes = differences(settings, current)
+            gain = f"{goal.name} {1 - ratio:.0%} lower, by simulation"
             self._note(verdict, f"Candidate {number}: {in_words(changes)} ({gain}).")
-        return self._decide(verdict, study, Tester(goal), end_s)
+        return self._decide(verdict, Tester(goal), end_s)
 
     def tune_other(self, recipe: Recipe, model: str, seconds: float) -> TuningVerdict:
         end_s, goal, tester = time.monotonic() + seconds, self.goal, Tester(self.goal)
         verdict = TuningVerdict(
-            recipe.name, Contender("current", recipe.command(model, recipe.current)), []
+            recipe.name, Variant("current", recipe.command(model, recipe.current))
         )
-        stretches = self.source.stretches(_STRETCHES, _STRETCH_REQUESTS, unseen=False)
-        self._note(verdict, f"Traffic: {profile_of(stretches)}")
+        windows = self.source.windows(_WINDOWS, _WINDOW_REQUESTS, unseen=False)
+        self._note(verdict, f"Traffic: {profile_of(windows)}")
         traffic_s = REAL_SEARCH_SHARE * seconds / _REAL_TRIALS - OVERHEAD_S
         requests = max(2 * LEAST_ROUND_REQUESTS, round(traffic_s * self.source.rate))
-        [stretch] = self.source.stretches(1, requests, unseen=False)
-        study = self._study(recipe, model, requests)
+        [window] = self.source.windows(1, requests, unseen=False)
+        study = verdict.study = self._study(recipe, model, requests)
         latest: list[RequestRecord] = []
 
         def score(choices: Choices) -> float:
             try:
-                played = tester.run(recipe.command(model, choices), stretch)
+                trial_round = tester.run(recipe.command(model, choices), window)
             except ServerFailed as error:
                 if choices == recipe.current:
                     raise FirstwordError(f"{recipe.name} does not run as it is: {error}") from None
                 raise
-            if choices != recipe.current and played.peak_bytes > (goal.memory_bytes or math.inf):
+            if choices != recipe.current and trial_round.peak_bytes > (
+                goal.memory_bytes or math.inf
+            ):
                 raise ServerFailed("it took more than --memory.")
-            latest[:] = played.records
+            latest[:] = trial_round.records
             return goal.score(latest, goal.target.tpot_ms)
 
         def show(trial: Trial) -> None:
@@ -128,33 +130,32 @@ class Tuner:
         study.search(recipe.space, score, REAL_SEARCH_SHARE * seconds, recipe.current, show)
         failed = len(study.trials) - len(study.ranking)
         self._note(verdict, f"Ran {len(study.trials)} settings, of which {failed} failed.")
-        for number, trial in enumerate(_better_than_first(study.trials, study.ranking), 1):
-            candidate = Contender(f"candidate {number}", recipe.command(model, trial.choices))
+        to_beat = (study.trials[0].score or 0) - LEAST_GAIN  # The first ran the current options.
+        better = (trial for trial in study.ranking[:FINALISTS] if (trial.score or 0) < to_beat)
+        for number, trial in enumerate(better, 1):
+            candidate = Variant(f"candidate {number}", recipe.command(model, trial.choices))
             verdict.changes[candidate] = trial.choices
             self._note(verdict, f"Candidate {number}: {in_words(trial.choices)}.")
-        if winner := self._decide(verdict, study, tester, end_s).winner:
+        if winner := self._decide(verdict, tester, end_s).winner:
             variables = [f"{name}={value}" for name, value in recipe.environment.items()]
             words = recipe.words(model, "PORT", verdict.changes[winner])
             verdict.command = shlex.join(["env"] * bool(variables) + variables + words)
         return verdict
 
-    def compare(self, verdicts: Sequence[TuningVerdict], seconds: float) -> list[Contender]:
-        """Each engine at its best."""
-        best = [Contender(v.engine, (v.winner or v.current).command) for v in verdicts]
+    def compare(self, verdicts: Sequence[TuningVerdict], seconds: float) -> list[Variant]:
+        """Runs the engines in turns, each with its best settings."""
+        best = [Variant(v.engine, (v.winner or v.current).command) for v in verdicts]
         ABTest(self.goal, self.source, Tester(self.goal), self.say).compare(best, seconds)
         return best
 
-    def _decide(
-        self, verdict: TuningVerdict, study: Study, tester: Tester, end_s: float
-    ) -> TuningVerdict:
+    def _decide(self, verdict: TuningVerdict, tester: Tester, end_s: float) -> TuningVerdict:
         if verdict.changes:
-            contest = ABTest(self.goal, self.source, tester, self.say)
-            contest.challenge(verdict.current, list(verdict.changes), end_s - time.monotonic())
+            ab_test = ABTest(self.goal, self.source, tester, self.say)
+            ab_test.challenge(verdict.current, list(verdict.changes), end_s - time.monotonic())
             best_ms = self.goal.ttft_ms((verdict.winner or verdict.current).records)
             if best_ms > (target_ms := self.goal.target.ttft_ms):
                 held = f"{self.goal.name} was {best_ms:,.0f} ms in real runs"
                 self._note(verdict, f"The target of {target_ms:,.0f} ms is not met: {held}.")
-        verdict.study = study
         return verdict
 
     def _study(self, *facts: object) -> Study:
@@ -166,8 +167,3 @@ class Tuner:
     def _note(self, verdict: TuningVerdict, finding: str) -> None:
         verdict.findings.append(finding)
         self.say(finding)
-
-
-def _better_than_first(trials: Sequence[Trial], ranking: Sequence[Trial]) -> list[Trial]:
-    to_beat = (trials[0].score or 0) - LEAST_GAIN
-    return [trial for trial in ranking[:FINALISTS] if (trial.score or 0) < to_beat]

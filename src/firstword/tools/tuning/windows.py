@@ -1,4 +1,4 @@
-"""Splits traffic into stretches to search on, and others that the search never sees."""
+"""Splits traffic into windows to search on, and held-out windows for the A/B test."""
 
 import itertools
 from collections import deque
@@ -19,7 +19,7 @@ from firstword.tools.traffic.workload import (
 )
 
 LEAST_TRACE_REQUESTS = 100
-_LONGEST_PAUSE_S = 10.0  # An idle night teaches nothing, and must not be waited out.
+_LONGEST_PAUSE_S = 10.0  # Longer gaps in a trace are cut to this.
 _MOST_TRACE_REQUESTS = 20_000
 _LOOK_BACK_REQUESTS = 1000
 _LEAST_PRIMED_TOKENS = 64
@@ -29,8 +29,8 @@ class Source(Protocol):
     @property
     def rate(self) -> float: ...
 
-    def stretches(self, count: int, requests: int, *, unseen: bool) -> list[TrafficWindow]:
-        """They may be shorter than asked, if the traffic runs out."""
+    def windows(self, count: int, requests: int, *, unseen: bool) -> list[TrafficWindow]:
+        """`unseen` gives held-out ones. They are shorter than asked if the traffic runs out."""
 
 
 def open_source(traffic: Traffic, rate: float | None, arrivals: str) -> Source:
@@ -54,12 +54,12 @@ class _AtRate:
     rate: float
     arrivals: str
 
-    def stretches(self, count: int, requests: int, *, unseen: bool) -> list[TrafficWindow]:
+    def windows(self, count: int, requests: int, *, unseen: bool) -> list[TrafficWindow]:
         found, rows = [], _rows(self.workload)
         for index in range(count):
             seed = 1000 * (2 * self.traffic.seed + unseen) + index
             if self.workload.requests:
-                place = _share(rows, index, count, requests, unseen)
+                place = _window_rows(rows, index, count, requests, unseen)
                 workload = _excerpt(self.workload, rows, place)
                 most = len(rows[place])  # Every request may open a conversation.
             else:
@@ -83,8 +83,10 @@ class Recorded:
             raise FirstwordError(f"All of {workload.name} comes at one moment. Give a --rate.")
         self.rate = len(rows) / self._rows[-1].start_s
 
-    def stretches(self, count: int, requests: int, *, unseen: bool) -> list[TrafficWindow]:
-        places = (_share(self._rows, index, count, requests, unseen) for index in range(count))
+    def windows(self, count: int, requests: int, *, unseen: bool) -> list[TrafficWindow]:
+        places = (
+            _window_rows(self._rows, index, count, requests, unseen) for index in range(count)
+        )
         excerpts = (_excerpt(self._workload, self._rows, place) for place in places)
         return [
             TrafficWindow(each, Point(arrivals="trace", requests=each.requests))
@@ -92,17 +94,17 @@ class Recorded:
         ]
 
 
-def thinned(stretch: TrafficWindow, share: float) -> TrafficWindow:
+def thinned(window: TrafficWindow, share: float) -> TrafficWindow:
     """The same requests, at this share of the load."""
-    workload, point = stretch.workload, stretch.point
+    workload, point = window.workload, window.point
     if point.rate:
-        return replace(stretch, point=replace(point, rate=point.rate * share))
+        return replace(window, point=replace(point, rate=point.rate * share))
     slower = [replace(row, start_s=row.start_s / share) for row in _rows(workload)]
-    return replace(stretch, workload=replace(workload, conversations=slower.__iter__))
+    return replace(window, workload=replace(workload, conversations=slower.__iter__))
 
 
 def _rows(workload: Workload) -> list[PlannedConversation]:
-    """Of a very long file, the latest."""
+    """The workload's conversations, or of a very long file only the latest."""
     rows, turns = deque[PlannedConversation](maxlen=_MOST_TRACE_REQUESTS), 0
     for conversation in workload.conversations():
         rows.append(conversation)
@@ -111,7 +113,8 @@ def _rows(workload: Workload) -> list[PlannedConversation]:
     return list(rows)
 
 
-def _share(rows: Sequence[object], index: int, count: int, most: int, unseen: bool) -> slice:
+def _window_rows(rows: Sequence[object], index: int, count: int, most: int, unseen: bool) -> slice:
+    """Window `index` of `count` in one half of the rows: the second half if `unseen`."""
     half = len(rows) // 2
     first = unseen * half + index * half // count
     return slice(first, first + max(1, min(most, half // count)))
@@ -132,7 +135,10 @@ def _excerpt(workload: Workload, rows: Sequence[PlannedConversation], place: sli
 def _prefixes_seen(
     before: Sequence[PlannedConversation], rows: Sequence[PlannedConversation]
 ) -> tuple[PlannedConversation, ...]:
-    """A trace's run of tokens stands for all before it too, so a known run is a known prefix."""
+    """Requests that warm the cache with the prefixes that `rows` share with `before`.
+
+    A trace's hash of a run of tokens covers all earlier runs, so a known run is a known prefix.
+    """
     known = {part for row in before for part in _runs(row)}
     prefixes = dict.fromkeys(tuple(itertools.takewhile(known.__contains__, _runs(r))) for r in rows)
     sized = (

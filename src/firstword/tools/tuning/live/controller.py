@@ -1,8 +1,9 @@
-"""Notices drift, asks for a candidate, tries it in slices of time, and keeps it or rolls back."""
+"""Notices drift, asks for a candidate, A/B tests it in time slices, and keeps it or rolls back."""
 
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, ClassVar, Protocol
 
 from firstword.config_file import differences, in_words
@@ -21,9 +22,9 @@ from firstword.tools.tuning.live import drift
 WINDOW_REQUESTS = 300
 LEAST_REQUESTS = 100
 ROUNDS = 8
-_SETTLING_SHARE = 0.1  # Of a slice: who arrives then meets the queue that the other side left.
+_SETTLING_SHARE = 0.1  # Skipped at a slice's start, where the other side's queue still lingers.
 _LEAST_SLICE_REQUESTS = 5
-_CLEARLY_WORSE = 0.13  # Three rounds lost of three are enough.
+_CLEARLY_WORSE = 0.13  # A p-value that three losses in three rounds reach: 1/8.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,7 +33,7 @@ class Decision:
 
     time_s: float
     action: str  # "kept", "rolled back" or "left alone"
-    reason: str  # Why it looked.
+    reason: str  # Why it searched.
     summary: str
     changes: dict[str, Any] = field(default_factory=dict)
     findings: tuple[str, ...] = ()
@@ -46,24 +47,33 @@ class Proposal:
     fault: str = ""
 
 
-class Cockpit(Protocol):
-    """A server, as a pilot sees it."""
+class TunedServer(Protocol):
+    """What the controller needs of a running server."""
 
     def now_s(self) -> float: ...
 
     def wait(self, seconds: float) -> None: ...
 
     def records(self) -> Records:
-        """The latest to end."""
+        """Those of the most recently finished requests."""
 
     def follow(self, settings: Settings) -> None: ...
 
     def propose(self, current: Settings, window: Records) -> Proposal: ...
 
 
+@dataclass(slots=True)
+class _Slice:
+    """A time in which the server ran one side's settings, and the requests that arrived in it."""
+
+    from_s: float
+    to_s: float
+    records: Records = ()
+
+
 @dataclass
 class Controller:
-    cockpit: Cockpit
+    server: TunedServer
     settings: Settings
     goal: Goal
     slice_s: float
@@ -71,11 +81,11 @@ class Controller:
     state: str = "Watching the traffic."
     _known: Records = ()  # The traffic that the last decision was about.
     _since_s: float = 0.0
-    _chance: random.Random = field(default_factory=random.Random)
+    _random: random.Random = field(default_factory=random.Random)
 
     def look(self) -> None:
-        """Steady traffic is searched once: each further trial is a chance for noise to win."""
-        window = self._arrived(self._since_s, self.cockpit.now_s())[-WINDOW_REQUESTS:]
+        """Steady traffic is searched once: each further test is a chance for noise to win."""
+        window = self._arrived(self._since_s, self.server.now_s())[-WINDOW_REQUESTS:]
         if len(window) < LEAST_REQUESTS:
             return
         if not self._known:
@@ -85,7 +95,7 @@ class Controller:
 
     def _tune(self, window: Records, reason: str) -> None:
         self.state = "Searching, in time that the server does not need."
-        proposal = self.cockpit.propose(self.settings, window)
+        proposal = self.server.propose(self.settings, window)
         decision = Decision(
             time_s=0,
             action="left alone",
@@ -96,73 +106,65 @@ class Controller:
         if candidate := proposal.settings:
             changes = differences(candidate, self.settings)
             try:
-                gates = self._try(candidate, in_words(changes))
+                gates = self._ab_test(candidate, in_words(changes))
                 if wins := all(gate.passed for gate in gates):
                     self.settings = candidate
             finally:
-                self.cockpit.follow(self.settings)
+                self.server.follow(self.settings)
             action = "kept" if wins else "rolled back"
             summary = f"Tried {in_words(changes)}, and {'kept it' if wins else action}."
             decision = replace(
                 decision, action=action, summary=summary, changes=changes, gates=gates
             )
         self._known = () if proposal.fault else window  # After a fault, new traffic tries again.
-        self._since_s = self.cockpit.now_s()
+        self._since_s = self.server.now_s()
         self.state = "Watching the traffic."
         self.on_decision(replace(decision, time_s=self._since_s))
 
-    def _try(self, candidate: Settings, name: str) -> tuple[Gate, ...]:
-        spans: list[dict[bool, tuple[float, float]]] = []
-        rounds: list[dict[bool, Records]] = []
+    def _ab_test(self, candidate: Settings, name: str) -> tuple[Gate, ...]:
+        rounds: list[tuple[_Slice, _Slice]] = []  # The current settings', then the candidate's.
         for number in range(ROUNDS):
             self.state = f"Trying {name}: round {number + 1} of {ROUNDS}."
-            order = self._chance.sample([False, True], 2)
-            spans.append(
-                {tried: self._fly(candidate if tried else self.settings) for tried in order}
-            )
-            self.cockpit.follow(self.settings)
-            self.cockpit.wait(_SETTLING_SHARE * self.slice_s)
-            rounds = self._gather(spans, rounds)
-            if _is_hopeless(self.goal, *_sides(rounds)):
+            sides = self.settings, candidate
+            slices = {side: self._run_slice(sides[side]) for side in self._random.sample([0, 1], 2)}
+            rounds.append((slices[0], slices[1]))
+            self.server.follow(self.settings)
+            self.server.wait(_SETTLING_SHARE * self.slice_s)
+            if _is_hopeless(self.goal, *self._records_by_side(rounds)):
                 break
         else:
-            self.cockpit.wait(self.slice_s)  # The slowest requests end last, and matter most.
-        return tuple(traffic_gates(self.goal, *_sides(self._gather(spans, rounds))))
+            self.server.wait(self.slice_s)  # The slowest requests end last, and matter most.
+        return tuple(traffic_gates(self.goal, *self._records_by_side(rounds)))
 
-    def _fly(self, settings: Settings) -> tuple[float, float]:
-        self.cockpit.follow(settings)
-        began_s = self.cockpit.now_s()
-        self.cockpit.wait(self.slice_s)
-        return began_s + _SETTLING_SHARE * self.slice_s, self.cockpit.now_s()
+    def _run_slice(self, settings: Settings) -> _Slice:
+        self.server.follow(settings)
+        began_s = self.server.now_s()
+        self.server.wait(self.slice_s)
+        return _Slice(began_s + _SETTLING_SHARE * self.slice_s, self.server.now_s())
 
-    def _gather(
-        self, spans: list[dict[bool, tuple[float, float]]], known: list[dict[bool, Records]]
-    ) -> list[dict[bool, Records]]:
-        """A busy server may have forgotten the early rounds by now."""
-        found = [{side: self._arrived(*span) for side, span in each.items()} for each in spans]
-        for old, new in zip(known, found, strict=False):
-            new |= {side: records for side, records in old.items() if len(records) > len(new[side])}
-        return found
+    def _records_by_side(
+        self, rounds: list[tuple[_Slice, _Slice]]
+    ) -> tuple[list[Records], list[Records]]:
+        """For each round in which both sides had enough requests."""
+        for each in chain(*rounds):  # A busy server drops old records, so keep the fuller list.
+            each.records = max(self._arrived(each.from_s, each.to_s), each.records, key=len)
+        full = [r for r in rounds if all(len(s.records) >= _LEAST_SLICE_REQUESTS for s in r)]
+        return [current.records for current, _ in full], [tried.records for _, tried in full]
 
     def _arrived(self, from_s: float, to_s: float) -> Records:
-        records = (r for r in self.cockpit.records() if from_s <= r.arrival_s < to_s)
-        return sorted(filter(self._tells_of_settings, records), key=lambda record: record.arrival_s)
+        records = (r for r in self.server.records() if from_s <= r.arrival_s < to_s)
+        return sorted(filter(self._counts, records), key=lambda record: record.arrival_s)
 
-    def _tells_of_settings(self, record: RequestRecord) -> bool:
-        """A user who hangs up after waiting past the target counts as a failure."""
+    def _counts(self, record: RequestRecord) -> bool:
+        """A cancelled request counts, as a failure, only if it had waited past the target."""
         if record.outcome is Outcome.CANCELLED:
             waited_ms = record.latency.ttft_ms or record.latency.total_ms or 0
             return waited_ms > self.goal.target.ttft_ms
         return record.outcome is not Outcome.INVALID
 
 
-def _sides(rounds: list[dict[bool, Records]]) -> tuple[list[Records], list[Records]]:
-    full = [each for each in rounds if min(map(len, each.values())) >= _LEAST_SLICE_REQUESTS]
-    return [each[False] for each in full], [each[True] for each in full]
-
-
 def _is_hopeless(goal: Goal, current: list[Records], candidate: list[Records]) -> bool:
-    """Real users pay for a trial, so a bad one ends early."""
+    """Whether to stop early, since real users suffer from a bad candidate."""
     errors, pace, _ = traffic_gates(goal, current, candidate)
     losses = [-ratio for ratio in log_ratios(goal, current, candidate)]
     if len(current) < LEAST_ROUNDS:

@@ -11,9 +11,8 @@ from firstword.records.summary import answered
 from firstword.tools.tuning.goal import Records
 
 _LEAST_RATIO = 1.5
-_LEAST_ERRORS = (
-    4.5  # Standard errors. It is asked again and again, and requests are not independent.
-)
+# Set high, since the test is repeated often and requests are not independent.
+_LEAST_STANDARD_ERRORS = 4.5
 _LENGTHS: dict[str, Callable[[RequestRecord], float]] = {
     "tokens in a prompt": lambda record: record.tokens.prompt or 0,
     "tokens to read": lambda record: (record.tokens.prompt or 0) - (record.tokens.cached or 0),
@@ -31,7 +30,7 @@ def changes(before: Records, now: Records) -> Iterator[str]:
         old_mean, new_mean = float(np.mean(old)), float(np.mean(new))
         error = math.sqrt(np.var(old) / len(old) + np.var(new) / len(new))
         matters = max(old_mean, new_mean) > _LEAST_RATIO * min(old_mean, new_mean)
-        if matters and abs(new_mean - old_mean) > _LEAST_ERRORS * error:
+        if matters and abs(new_mean - old_mean) > _LEAST_STANDARD_ERRORS * error:
             yield f"{name} went from {old_mean:,.0f} to {new_mean:,.0f}"
 
 

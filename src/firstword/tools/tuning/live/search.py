@@ -1,6 +1,6 @@
 """The search of a live tuner, as a process that runs only when the cores are idle.
 
-Its question comes on standard input, and its proposal goes to standard output.
+It reads a pickled `Question` from standard input, and writes a pickled `Proposal`.
 """
 
 import os
@@ -39,23 +39,18 @@ def propose(question: Question) -> Proposal:
             for record in question.window:
                 writer.write(record)
         source = Recorded(Traffic(trace=path).workload())
-    # Both halves are for the search, since the trial has fresh traffic of its own.
-    stretches = [
-        source.stretches(1, len(question.window), unseen=half)[0] for half in (False, True)
-    ]
+    # Both halves are for the search, since the A/B test runs on later, live traffic.
     current, speed, goal = question.current, question.speed, question.goal
-    search, profile = (
-        SimulatedSearch(current, {current: speed}, goal, stretches),
-        profile_of(stretches),
-    )
+    windows = [source.windows(1, len(question.window), unseen=half)[0] for half in (False, True)]
+    search, profile = SimulatedSearch(current, {current: speed}, goal, windows), profile_of(windows)
     finalists = search.finalists(study := Study(None), question.seconds, 1, lambda _: None)
     findings = [
         f"Traffic: {profile}",
         f"Bottleneck: {bottleneck(goal, search.baseline, profile, speed)}",
         f"Searched {len(study.trials)} settings in the simulator.",
-        *(f"By simulation, {goal.name} falls by {1 - f.predicted_ratio:.0%}." for f in finalists),
+        *(f"By simulation, {goal.name} falls by {1 - ratio:.0%}." for ratio in finalists.values()),
     ]
-    return Proposal(finalists[0].settings if finalists else None, tuple(findings))
+    return Proposal(next(iter(finalists), None), tuple(findings))
 
 
 def yield_to_others(pid: int) -> None:

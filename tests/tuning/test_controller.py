@@ -11,7 +11,7 @@ from tests.tuning.made_up import GOAL, record
 CANDIDATE = Settings(step_s=0.08)
 
 
-class Cockpit:
+class FakeServer:
     """A server in virtual time, whose first tokens depend on its settings."""
 
     def __init__(self, ratio, outcome=Outcome.OK):
@@ -42,56 +42,58 @@ class Cockpit:
         return Proposal(self.proposal, ("A finding.",))
 
 
-def fly(cockpit):
+def controlled(server):
     decisions = []
-    pilot = Controller(cockpit, Settings(), GOAL, 20, decisions.append, _chance=random.Random(0))
+    controller = Controller(
+        server, Settings(), GOAL, 20, decisions.append, _random=random.Random(0)
+    )
 
     def watch(minutes):
         for _ in range(4 * minutes):
-            cockpit.wait(15)
-            pilot.look()
+            server.wait(15)
+            controller.look()
         return decisions
 
     return watch
 
 
 def test_a_winner_is_kept_with_its_evidence():
-    [decision] = fly(cockpit := Cockpit(0.6))(2)
+    [decision] = controlled(server := FakeServer(0.6))(2)
     assert (decision.action, decision.changes) == ("kept", {"step": "80ms"})
     assert [gate.name for gate in decision.gates if gate.passed] == ["errors", "pace", "gain"]
-    assert cockpit.settings == CANDIDATE
+    assert server.settings == CANDIDATE
 
 
 @pytest.mark.parametrize(
-    ("cockpit", "most_s"),
+    ("server", "most_s"),
     [
-        (Cockpit(1.1), 160),
-        (Cockpit(2.0), 60),
-        (Cockpit(0.5, Outcome.REJECTED), 20),
-        (Cockpit(50, Outcome.CANCELLED), 20),
+        (FakeServer(1.1), 160),
+        (FakeServer(2.0), 60),
+        (FakeServer(0.5, Outcome.REJECTED), 20),
+        (FakeServer(50, Outcome.CANCELLED), 20),
     ],
 )
-def test_any_other_is_rolled_back_and_a_bad_one_early(cockpit, most_s):
-    [decision] = fly(cockpit)(2)
-    assert (decision.action, cockpit.settings) == ("rolled back", Settings())
-    assert 0 < cockpit.tried_s <= most_s
+def test_any_other_is_rolled_back_and_a_bad_one_early(server, most_s):
+    [decision] = controlled(server)(2)
+    assert (decision.action, server.settings) == ("rolled back", Settings())
+    assert 0 < server.tried_s <= most_s
 
 
 def test_steady_traffic_is_searched_once_and_drift_again():
-    cockpit = Cockpit(1.0)
-    cockpit.proposal, watch = None, fly(cockpit)
+    server = FakeServer(1.0)
+    server.proposal, watch = None, controlled(server)
     assert [decision.action for decision in watch(120)] == ["left alone"]
-    cockpit.prompt = 900
+    server.prompt = 900
     assert "tokens in a prompt went from 100 to" in watch(2)[1].reason
 
 
 def test_a_trial_that_is_cut_short_leaves_the_old_settings():
-    class Closing(Cockpit):
+    class Closing(FakeServer):
         def wait(self, seconds):
             if self.settings == CANDIDATE:
                 raise KeyboardInterrupt
             super().wait(seconds)
 
     with pytest.raises(KeyboardInterrupt):
-        fly(cockpit := Closing(0.5))(2)
-    assert cockpit.settings == replace(CANDIDATE, step_s=None)
+        controlled(server := Closing(0.5))(2)
+    assert server.settings == replace(CANDIDATE, step_s=None)
