@@ -30,12 +30,34 @@ def test_a_last_line_cut_short_costs_only_itself(tmp_path):
         ('"prompt":40', '"prompt":"n/a"', """line 2: "tokens" "prompt" is 'n/a', not a number"""),
         ('"outcome":"rejected",', "", 'line 2: "outcome" is missing'),
         ("1750000000.75", "NaN", 'line 3: "arrival_s" is nan'),
+        ("1750000000.75", "1e30", r'line 3: "arrival_s" is 1e\+30, not a number'),
+        ("1750000000.75", "null", 'line 3: "arrival_s" is missing'),
+        ('"prompt":40', '"prompt":"12"', """line 2: "tokens" "prompt" is '12', not a number"""),
+        ('"prompt":40', '"prompt":true', 'line 2: "tokens" "prompt" is True, not a number'),
+        ('"prompt":40', '"prompt":1.5', '"prompt" is 1.5, not a whole number'),
+        ('"estimated":false', '"estimated":1', '"estimated" is 1, not true or false'),
+        ('"rejected"', '"lost"', """"outcome" is 'lost', not one of ok, .*connection, cancelled"""),
+        ('"hashes":[', '"hashes":[null,', 'line 1: "prefix" "hashes" is None, not a number'),
     ],
 )
 def test_a_bad_line_is_named_with_its_cause(tmp_path, old, new, cause):
     (path := tmp_path / "log.jsonl").write_text(LOG.read_text().replace(old, new))
     with pytest.raises(FirstwordError, match=cause):
         list(read_records(path))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ('"prompt":40', '"prompt":40.0'),
+        ('"estimated":false', '"estimated":null'),
+        ('"prompt":40', r'"prompt":40,"new":[],"\ud800":1'),
+    ],
+)
+def test_whole_floats_nulls_and_unknown_keys_change_nothing(tmp_path, old, new):
+    (path := tmp_path / "log.jsonl").write_text(LOG.read_text().replace(old, new))
+    assert new in path.read_text()
+    assert repr(list(read_records(path))) == repr(list(read_records(LOG)))
 
 
 def test_prefix_hashes_agree_exactly_as_far_as_prompts_and_salts_do():

@@ -1,18 +1,42 @@
 """Dataclasses to JSON and back, checked against their type hints."""
 
 import dataclasses
-import enum
 import functools
 import math
-import types
-import typing
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
+
+from pydantic import TypeAdapter
+from pydantic_core import SchemaValidator, ValidationError, core_schema
 
 T = TypeVar("T")
-_Decoder = Callable[[Any], Any]
 _DECIMALS = 6
-_LARGEST_NUMBER = 1e30
+_NUMBER = core_schema.float_schema(strict=True, allow_inf_nan=False, gt=-1e30, lt=1e30)
+_INT = core_schema.int_schema(strict=True)
+_INT_OR_NUMBER = core_schema.union_schema(
+    [
+        _INT,
+        core_schema.no_info_after_validator_function(lambda n: n if n % 1 else int(n), _NUMBER),
+    ],
+    custom_error_type="float_type",
+    mode="left_to_right",
+)
+# Between pydantic's lax mode, which takes "12" and true for numbers, and its strict mode, which
+# takes no 12.0 for a count and no dict for a dataclass.
+_SCALARS = {
+    "float": _NUMBER,
+    "int": core_schema.chain_schema([_INT_OR_NUMBER, _INT]),
+    "str": core_schema.str_schema(strict=True),
+    "bool": core_schema.bool_schema(strict=True),
+}
+_EXPECTED_BY_ERROR = {
+    "int_type": "a whole number",
+    "string_type": "text",
+    "string_unicode": "valid text",
+    "bool_type": "true or false",
+    "tuple_type": "a list",
+    "dict_type": "an object",
+    "dataclass_type": "an object",
+}
 
 
 class ShapeError(ValueError):
@@ -32,77 +56,39 @@ def encode(value: Any) -> Any:
 
 
 def decode(kind: type[T], value: object) -> T:
-    """Unknown keys pass, so that a format can gain fields within a version."""
-    return typing.cast(T, _decoder(typing.cast(Any, kind))(value))
+    """A null counts as absent. Unknown keys pass, so a format can gain fields within a version."""
+    try:
+        return cast(T, _validator(cast(Any, kind)).validate_python(value))
+    except ValidationError as errors:
+        error = errors.errors()[0]
+    field = "".join(f'"{name}" ' for name in error["loc"] if isinstance(name, str))
+    if error["type"] == "missing":
+        raise ShapeError(f"{field}is missing")
+    expected = _EXPECTED_BY_ERROR.get(error["type"], "a number")
+    if error["type"] == "enum":
+        expected = "one of " + error["ctx"]["expected"].replace(" or ", ", ").replace("'", "")
+    raise ShapeError(f"{field}is {error['input']!r:.40}, not {expected}")
 
 
 @functools.cache
-def _decoder(kind: Any) -> _Decoder:
-    if isinstance(kind, types.UnionType):
-        present = _decoder(typing.get_args(kind)[0])
-        return lambda value: None if value is None else present(value)
-    if typing.get_origin(kind) is tuple:
-        item = _decoder(typing.get_args(kind)[0])
-        return lambda value: tuple(map(item, _expect(value, list, "a list")))
-    if typing.get_origin(kind) is dict:
-        return lambda value: _expect(value, dict, "an object")
-    if dataclasses.is_dataclass(kind):
-        return _dataclass_decoder(kind)
-    if issubclass(kind, enum.Enum):
-        return functools.partial(_member, kind)
-    scalars: dict[type, _Decoder] = {
-        float: _number,
-        int: lambda value: value if type(value) is int else _whole_number(value),
-        str: lambda value: _expect(value, str, "text"),
-        bool: lambda value: _expect(value, bool, "true or false"),
-    }
-    return scalars[kind]
+def _validator(kind: Any) -> SchemaValidator:
+    return SchemaValidator(_with_our_rules(TypeAdapter(kind).core_schema))
 
 
-def _dataclass_decoder(kind: Any) -> _Decoder:
-    hints = typing.get_type_hints(kind)
-    fields = dataclasses.fields(kind)
-    decoders = {field.name: _decoder(hints[field.name]) for field in fields}
-    missing = dataclasses.MISSING
-    required = [f.name for f in fields if f.default is missing and f.default_factory is missing]
-
-    def decode_fields(value: object) -> Any:
-        found = {}
-        for name, item in _expect(value, dict, "an object").items():
-            if name in decoders and item is not None:
-                try:
-                    found[name] = decoders[name](item)
-                except ShapeError as error:
-                    raise ShapeError(f'"{name}" {error}') from None
-        for name in required:
-            if name not in found:
-                raise ShapeError(f'"{name}" is missing')
-        return kind(**found)
-
-    return decode_fields
+def _with_our_rules(schema: Any) -> Any:
+    """Rewrites pydantic's schema at every depth, so that the dataclasses can stay plain."""
+    if isinstance(schema, list):
+        return list(map(_with_our_rules, schema))
+    if not isinstance(schema, dict):
+        return schema
+    schema = {key: _with_our_rules(part) for key, part in schema.items()}
+    if schema.get("type") == "dataclass-args":
+        given = functools.partial(_given_fields, [field["name"] for field in schema["fields"]])
+        return core_schema.no_info_before_validator_function(given, schema)
+    return _SCALARS.get(schema.get("type", ""), schema)
 
 
-def _expect(value: Any, kind: type, in_words: str) -> Any:
-    if type(value) is not kind:
-        raise ShapeError(f"is {value!r:.40}, not {in_words}")
-    return value
-
-
-def _number(value: Any) -> float:
-    if type(value) not in (int, float) or not abs(value) < _LARGEST_NUMBER:
-        raise ShapeError(f"is {value!r:.40}, not a number")
-    return float(value)
-
-
-def _whole_number(value: object) -> int:
-    if not (number := _number(value)).is_integer():
-        raise ShapeError(f"is {value!r:.40}, not a whole number")
-    return int(number)
-
-
-def _member(kind: type[enum.Enum], value: object) -> enum.Enum:
-    try:
-        return kind(value)
-    except ValueError:
-        choices = ", ".join(member.value for member in kind)
-        raise ShapeError(f"is {value!r:.40}, not one of {choices}") from None
+def _given_fields(names: list[str], value: object) -> object:
+    if not isinstance(value, dict):
+        return value
+    return {name: value[name] for name in names if value.get(name) is not None}
