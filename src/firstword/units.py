@@ -36,6 +36,10 @@ def parse_duration_s(text: str) -> float:
     raise FirstwordError(f"{text!r} is not a duration. Write one such as 800ms, 1.5s or 10m.")
 
 
+def parse_duration_ms(text: str) -> float:
+    return round(1000 * parse_duration_s(text), 6)
+
+
 def parse_size_bytes(text: str) -> int:
     if not (found := _SIZE.fullmatch(text.strip())):
         raise FirstwordError(f"{text!r} is not a size. Write one like 512MB, 2GB or 1.5GiB.")

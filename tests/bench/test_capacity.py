@@ -8,8 +8,8 @@ def searched(limit):
     while rate := search.next_rate():
         tried.append(rate)
         search.learn(rate, passed=rate <= limit)
-    assert sum(tried) <= sum(search.dearest_rates())
-    assert len(tried) <= len(search.dearest_rates())
+    assert sum(tried) <= sum(search.costliest_rates())
+    assert len(tried) <= len(search.costliest_rates())
     return search
 
 

@@ -15,7 +15,7 @@ PROMPT = Prompt(
 
 
 def test_a_chat_request_with_tools_becomes_an_anthropic_one():
-    assert DIALECTS["messages"].write(PROMPT) == {
+    assert DIALECTS["messages"].write_body(PROMPT) == {
         "system": "Be brief.",
         "messages": [
             {"role": "user", "content": "Look."},
@@ -35,7 +35,7 @@ def test_a_chat_request_with_tools_becomes_an_anthropic_one():
 
 
 def test_a_chat_request_with_tools_becomes_a_responses_one():
-    assert DIALECTS["responses"].write(PROMPT) == {
+    assert DIALECTS["responses"].write_body(PROMPT) == {
         "input": [
             {"type": "message", "role": "system", "content": "Be brief."},
             {"type": "message", "role": "user", "content": "Look."},

@@ -58,7 +58,7 @@ class ModelledServer:
             await self.prefill(tokens - PROSE.count(shared))
             for _ in range(prompt.output_tokens):
                 reply.now_s = now()
-                reply.say("word")
+                reply.add_text("word")
                 on_output()
                 await asyncio.sleep(0.01)
                 async with self.processor:
@@ -99,4 +99,4 @@ def test_the_knee_is_where_requests_begin_to_wait(slots, knee):
 
 @pytest.mark.parametrize(("piece", "effect"), [(None, "none"), (256, "slows"), (9999, "stalls")])
 def test_a_long_prompts_effect_on_other_streams_is_told(piece, effect):
-    assert experiment(ModelledServer(piece_tokens=piece), "interrupt", 2048).effect == effect
+    assert experiment(ModelledServer(piece_tokens=piece), "interference", 2048).effect == effect

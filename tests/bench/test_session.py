@@ -12,7 +12,7 @@ from firstword.bench import Endpoint, Load, Prices, Results, Target, Traffic, as
 from firstword.records.record import Outcome, RequestRecord
 from firstword.tools.bench.client import Attempt
 from firstword.tools.bench.dialogue import Script
-from firstword.tools.bench.driver import Lane
+from firstword.tools.bench.driver import Sender
 from firstword.tools.bench.plan import Point
 from firstword.tools.bench.results import RunEnd
 from firstword.tools.bench.session import Observer, Session
@@ -56,10 +56,12 @@ def test_requests_that_fall_due_in_one_turn_of_a_busy_loop_start_together():
 
     async def count_turns():
         nonlocal turns
-        lane = Lane(
+        sender = Sender(
             0, Unhurried(), Script(SHORT.workload(), TokenCounter(Prose()), ""), lambda _: None
         )
-        overdue = lane.follow(Point(rate=1000, arrivals="constant", requests=64), 0, start_s=1)
+        overdue = sender.run_open_loop(
+            Point(rate=1000, arrivals="constant", requests=64), 0, start_s=1
+        )
         following = asyncio.create_task(overdue)
         while not following.done():
             turns += 1

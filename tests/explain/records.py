@@ -4,7 +4,7 @@ from firstword.records.record import Latency, Outcome, RequestRecord, ServerTimi
 
 
 def served(arrival_s=0.0, *, queue_ms=0.0, prefill_ms=0.0, network_ms=0.0, miss=None, **more):
-    """By a server that accounts for its time, and reads a token a millisecond."""
+    """By a server that reports its timings, and prefills a token a millisecond."""
     cached, prefix = more.pop("cached", 0), more.pop("prefix", None)
     ttft_ms = queue_ms + prefill_ms + network_ms + more.get("connect_ms", 0)
     return RequestRecord(

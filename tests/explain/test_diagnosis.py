@@ -6,14 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from firstword.records.record import Outcome, Prefix, RequestRecord, ServerTimings
+from firstword.tools.bench.results import Run, RunStart
 from firstword.tools.explain.diagnosis import diagnose
 from firstword.tools.explain.phases import Phase, split
-from firstword.tools.explain.runs import LoggedRun
 from tests.explain.records import seen_from_outside, served
 
 
 def of(records):
-    return diagnose(LoggedRun("test", records=list(records)))
+    return diagnose(Run(RunStart(number=0, endpoint="test"), list(records)))
 
 
 def best(records):
@@ -51,7 +51,7 @@ def test_waiting_behind_a_document_is_told_from_plain_overload():
     assert best([*documents, *later])[0] == "capacity"
 
 
-def test_a_prefix_counts_as_lost_only_if_it_had_been_read_by_then():
+def test_a_prefix_counts_as_lost_only_if_it_had_been_prefilled_by_then():
     def request(number, arrival_s):
         prefix = Prefix(run_tokens=100, hashes=(*range(9), 100 + number))
         return served(arrival_s, prefill_ms=1000, prefix=prefix)

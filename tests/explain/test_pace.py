@@ -1,9 +1,11 @@
 import pytest
 
+from firstword.tools.bench.results import Run, RunStart
 from firstword.tools.explain.model_files import read_tokenizer
 from firstword.tools.explain.pace import Pace, play, samples
-from firstword.tools.explain.runs import LoggedRun
 from tests.explain.records import seen_from_outside
+
+START = RunStart(number=0, endpoint="a")
 
 
 def test_the_samples_are_cut_where_the_tokenizer_cuts_them(small_model):
@@ -35,12 +37,10 @@ def test_a_replay_keeps_the_bursts_of_the_median_stream():
         seen_from_outside(100, 10, tpot_ms=20, gaps_ms=(30, 90)),
         seen_from_outside(400, 10, tpot_ms=70, gaps_ms=(70, 70)),
     ]
-    pace = Pace.replaying(LoggedRun("a", records=records))
+    pace = Pace.replaying(Run(START, records))
     assert (pace.wait_ms, pace.gaps_ms, pace.tokens_per_s) == (400, (30, 0, 0, 90, 0, 0), 50)
 
 
 def test_a_log_without_gaps_replays_at_its_average():
-    assert Pace.replaying(LoggedRun("a", records=[seen_from_outside(9, 1, tpot_ms=8)])).gaps_ms == (
-        8,
-    )
-    assert Pace.replaying(LoggedRun("a", records=[seen_from_outside(9, 1)])) is None
+    assert Pace.replaying(Run(START, [seen_from_outside(9, 1, tpot_ms=8)])).gaps_ms == (8,)
+    assert Pace.replaying(Run(START, [seen_from_outside(9, 1)])) is None

@@ -90,10 +90,10 @@ def test_attention_grows_with_the_square_until_a_window_is_full():
 
 
 def test_a_large_batch_is_limited_by_compute_and_gains_nothing_from_drafts():
-    alone, crowd = forecast(), forecast(batch=1000, prompt_tokens=10, output_tokens=10)
-    assert (crowd.decode.limit, crowd.speculation.drafts) == (Limit.COMPUTE, 0)
+    alone, batched = forecast(), forecast(batch=1000, prompt_tokens=10, output_tokens=10)
+    assert (batched.decode.limit, batched.speculation.drafts) == (Limit.COMPUTE, 0)
     assert alone.speculation.speedup == pytest.approx(1 / (1 - 0.6), rel=0.02)
-    assert crowd.economy.per_million_output_tokens < alone.economy.per_million_output_tokens / 100
+    assert batched.cost.per_million_output_tokens < alone.cost.per_million_output_tokens / 100
 
 
 def test_a_cached_prompt_still_costs_one_step():
@@ -113,8 +113,8 @@ def test_what_does_not_fit_says_what_would():
 
 def test_cost_is_the_time_of_every_device():
     one, two = forecast(hourly_price=3.6), forecast(hourly_price=3.6, devices=2)
-    assert one.economy.per_request == pytest.approx(one.timeline.total_ms / 1e6)
-    assert two.economy.per_request == pytest.approx(one.economy.per_request)
+    assert one.cost.per_request == pytest.approx(one.timeline.total_ms / 1e6)
+    assert two.cost.per_request == pytest.approx(one.cost.per_request)
     assert replace(one, scenario=replace(one.scenario, prompt_tokens=10**6)).notes
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, TypeVar
 import typer
 
 from firstword.errors import FirstwordError
-from firstword.units import parse_duration_s
+from firstword.units import parse_duration_ms
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ def parsed(flag: str, parse: Callable[[str], T], text: str) -> T:
 
 
 def duration_ms(flag: str, text: str) -> float:
-    return round(1000 * parsed(flag, parse_duration_s, text), 6)
+    return parsed(flag, parse_duration_ms, text)
 
 
 def print_json(document: dict[str, object]) -> None:

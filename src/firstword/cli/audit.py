@@ -17,7 +17,7 @@ from firstword.settings import DEFAULT_MODEL, Settings
 from firstword.tools.explain.figures import parse_number, parse_share
 
 if TYPE_CHECKING:
-    from firstword.tools.explain.audit.accounts import Tariff
+    from firstword.tools.explain.audit.accounts import Pricing
     from firstword.tools.explain.audit.compression import Compressed
     from firstword.tools.explain.audit.requests import Json
 
@@ -66,16 +66,16 @@ def audit(
     out = out or prompts.with_name(f"{prompts.stem}.compressed.jsonl")
     if compress:
         _check_outputs(prompts, out)
-    tariff, basis = _tariff(model, hardware, precision, prefill_rate, prices)
+    pricing, basis = _pricing(model, hardware, precision, prefill_rate, prices)
     tokenizer = read_tokenizer(model)
-    found = Auditor(file.requests, tokenizer, tariff).audit()
+    found = Auditor(file.requests, tokenizer, pricing).audit()
     document, notes = asdict(found), [f"Tokens are those of {model}.", basis, *file.notes]
     if not as_json:
-        report.print_audit(open_console(), found, tariff, notes, hint=not compress)
+        report.print_audit(open_console(), found, pricing, notes, hint=not compress)
     if compress:
         _write(_compressed(file.rows, share, scorer), out)
         written = read_prompt_file(out, skip_bad_rows=skip_bad_rows).requests
-        after = Auditor(written, tokenizer, tariff).total()
+        after = Auditor(written, tokenizer, pricing).total()
         document["compressed"] = asdict(after) | {"file": str(out), "diff": str(_diff_path(out))}
         if not as_json:
             report.print_saving(open_console(), found.total, after, out, _diff_path(out))
@@ -83,11 +83,11 @@ def audit(
         advising.print_json(document | {"notes": notes})
 
 
-def _tariff(
+def _pricing(
     model: str, hardware: str | None, precision: str | None, rate: str | None, prices: str
-) -> tuple["Tariff", str]:
-    """And where its times come from, in words."""
-    from firstword.tools.explain.audit.accounts import Tariff
+) -> tuple["Pricing", str]:
+    """The pricing, and a sentence that says where its times come from."""
+    from firstword.tools.explain.audit.accounts import Pricing
     from firstword.tools.explain.local_hardware import choose_hardware
     from firstword.tools.explain.model_files import read_config
     from firstword.tools.explain.roofline import Roofline
@@ -99,15 +99,14 @@ def _tariff(
         shape = ModelShape.of(read_config(model))
         machine = choose_hardware(hardware or "here", shape, precision)
         kind = "measured on" if machine.measured else "lower bounds for"
-        return Tariff(
-            Roofline(shape, machine).reading_ms, *money
-        ), f"Times are {kind} {machine.title}."
+        pricing = Pricing(Roofline(shape, machine).prefill_ms, *money)
+        return pricing, f"Times are {kind} {machine.title}."
     if hardware or precision:
         raise FirstwordError("Give --prefill-rate or --hardware and --precision, not both.")
     if not (tokens_per_s := parsed("--prefill-rate", parse_number, rate)):
         raise FirstwordError("--prefill-rate must be more than 0.")
-    tariff = Tariff(lambda start, end: 1000 * (end - start) / tokens_per_s, *money)
-    return tariff, f"Times are at {tokens_per_s:,g} tokens a second."
+    pricing = Pricing(lambda start, end: 1000 * (end - start) / tokens_per_s, *money)
+    return pricing, f"Times are at {tokens_per_s:,g} tokens a second."
 
 
 def _compressed(rows: list["Json"], keep: float, scorer: str) -> "Compressed":
@@ -144,7 +143,4 @@ def _check_outputs(prompts: Path, out: Path) -> None:
 def _write(compressed: "Compressed", out: Path) -> None:
     lines = "".join(f"{json.dumps(row, ensure_ascii=False)}\n" for row in compressed.rows)
     for path, text in ((out, lines), (_diff_path(out), compressed.diff)):
-        try:
-            path.write_bytes(text.encode(errors="backslashreplace"))
-        except OSError as error:
-            raise FirstwordError(f"Cannot write {path}: {error.strerror}.") from error
+        measuring.write_text(path, text, errors="backslashreplace")

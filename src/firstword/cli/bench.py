@@ -10,10 +10,10 @@ import typer
 from firstword.cli import measuring
 from firstword.cli import traffic_options as shared
 from firstword.cli.measuring import option
-from firstword.units import parse_duration_s
 
 
 def bench(
+    context: typer.Context,
     urls: measuring.Urls = None,
     model: measuring.Models = None,
     api: measuring.Apis = None,
@@ -60,39 +60,14 @@ def bench(
     ] = False,
 ) -> None:
     """Time the first token of any endpoint, and compare endpoints."""
-    from firstword.bench import Load, Target, Traffic
-    from firstword.tools.bench.checks import parse_share
+    from firstword.bench import Target
     from firstword.tools.bench.output import announcement, terminal
     from firstword.tools.bench.session import Session
 
     endpoints = measuring.read_endpoints(
         urls, header, prices, model=model, api=api, key_env=key_env, tokenizer=tokenizer
     )
-    traffic = Traffic(
-        preset=preset,
-        prompts=prompts,
-        trace=trace,
-        prompt_tokens=prompt_tokens,
-        output_tokens=output_tokens,
-        time_scale=time_scale,
-        length_scale=length_scale,
-        spread_ticks=not keep_ticks,
-        salted=not no_salt,
-        skip_bad_rows=skip_bad_rows,
-        seed=seed,
-    )
-    load = Load(
-        rate=shared.numbers("--rate", rate),
-        arrivals=arrivals.lower(),
-        concurrency=shared.whole_numbers("--concurrency", concurrency),
-        requests=requests,
-        duration_s=parse_duration_s(duration) if duration else None,
-        find_capacity=find_capacity,
-        share=parse_share(share),
-        max_rate=max_rate,
-        warmup=warmup,
-        timeout_s=parse_duration_s(timeout) if timeout else None,
-    )
+    traffic, load = shared.traffic_from(context.params), shared.load_from(context.params)
     out = out or _unused_name()
     measuring.check_outputs([out, html, csv], [prompts, trace, baseline, *map(Path, urls or ())])
     reporter = measuring.Reporter(require or (), baseline, tolerance, html, csv, as_json)

@@ -155,7 +155,7 @@ def _draw(console: "Console", timeline: Timeline) -> None:
 
 
 def _findings(forecast: "Forecast") -> Iterator[tuple[str, str]]:
-    case, memory, cost = forecast.scenario, forecast.memory, forecast.economy
+    case, memory, cost = forecast.scenario, forecast.memory, forecast.cost
     for name, what, time in (
         ("Prefill", f"for {case.prompt_tokens:,} tokens", forecast.prefill),
         ("Decode", f"a step with a batch of {case.batch:,}", forecast.decode),
@@ -177,10 +177,10 @@ def _findings(forecast: "Forecast") -> Iterator[tuple[str, str]]:
     shares = forecast.ttft_ms_by_cached_share.items()
     times = ", ".join(f"{duration(ttft_ms)} with {share:.0%}" for share, ttft_ms in shares)
     yield "Caching", f"The first token takes {times} of the prompt cached."
-    guess = forecast.speculation
-    gain = f"{guess.drafts} a step make the stream {guess.speedup:.1f} times as fast"
-    verdict = gain if guess.speedup >= 1.05 else "they do not pay"
-    yield "Speculation", f"If drafts cost nothing and {guess.acceptance:.0%} are right, {verdict}."
+    spec = forecast.speculation
+    gain = f"{spec.drafts} a step make the stream {spec.speedup:.1f} times as fast"
+    verdict = gain if spec.speedup >= 1.05 else "they do not pay"
+    yield "Speculation", f"If drafts cost nothing and {spec.acceptance:.0%} are right, {verdict}."
     yield (
         "Cost",
         f"At {cost.hourly_price:g} for a device's hour: {amount(1000 * cost.per_request)} for a "

@@ -1,7 +1,7 @@
 """`firstword explain`"""
 
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -38,17 +38,14 @@ def explain(
     """Say where the time to first token went, and what would help most."""
     from firstword.tools.bench.output.terminal import open_console, plain
     from firstword.tools.explain.diagnosis import diagnose
-    from firstword.tools.explain.runs import read_runs
 
-    runs = [
-        replace(run, target=measuring.retarget(run.target, ttft, tpot)) for run in read_runs(file)
-    ]
+    runs = [run for run in measuring.read_results([file], ttft, tpot).runs if run.records]
     if as_json:
         advising.print_json({"runs": [asdict(diagnose(run)) for run in runs]})
         return
     console = open_console()
     for run in runs:
-        for text, style in _lines(diagnose(run), run.target):
+        for text, style in _lines(diagnose(run), run.start.target):
             console.print(plain(text, style))
 
 

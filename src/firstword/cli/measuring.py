@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from firstword.errors import FirstwordError
-from firstword.units import parse_duration_s
+from firstword.settings import Settings
+from firstword.units import parse_duration_ms
 
 if TYPE_CHECKING:
     from firstword.bench import Endpoint, Prices, Results, Target
@@ -45,8 +46,9 @@ PriceLists = Annotated[
 Tokenizers = Annotated[
     list[str] | None, option("Endpoints", "Cut prompts with it, not by calibration.", "NAME|PATH")
 ]
-Ttft = Annotated[str | None, option("Target", "For the first token. Default: 800ms.", "TIME")]
-Tpot = Annotated[str | None, option("Target", "For each later token. Default: 100ms.", "TIME")]
+_TTFT, _TPOT = (f"Default: {1000 * time_s:g}ms." for time_s in (Settings.ttft_s, Settings.tpot_s))
+Ttft = Annotated[str | None, option("Target", f"For the first token. {_TTFT}", "TIME")]
+Tpot = Annotated[str | None, option("Target", f"For each later token. {_TPOT}", "TIME")]
 Requirements = Annotated[
     list[str] | None, option("Target", "Exit with 3 unless, say, 'ttft.p95<600ms'.", "RULE")
 ]
@@ -102,8 +104,16 @@ def parse_prices(text: str) -> "Prices":
 
 def retarget(target: "Target", ttft: str | None, tpot: str | None) -> "Target":
     limits = {"ttft_ms": ttft, "tpot_ms": tpot}
-    given = {name: round(parse_duration_s(text) * 1000, 6) for name, text in limits.items() if text}
-    return replace(target, **given)
+    return replace(target, **{key: parse_duration_ms(text) for key, text in limits.items() if text})
+
+
+def read_results(files: Sequence[Path], ttft: str | None, tpot: str | None) -> "Results":
+    from firstword.bench import Results
+
+    results = Results.read(*files)
+    for run in results.runs:
+        run.start = replace(run.start, target=retarget(run.start.target, ttft, tpot))
+    return results
 
 
 def print_json(document: object) -> None:
@@ -111,7 +121,7 @@ def print_json(document: object) -> None:
 
 
 def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
-    """Before a run, so that neither its results nor the user's own files can be lost."""
+    """Call before a run, so that it neither loses its results nor overwrites an input."""
     taken = {path.resolve() for path in inputs if path}
     for path in filter(None, outputs):
         if path.resolve() in taken and not path.is_char_device():
@@ -123,7 +133,7 @@ def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None])
 
 @dataclass
 class Reporter:
-    """Made before a run, so that a mistake in any of this costs nothing."""
+    """Made before a run, so that a bad option is refused before any request is sent."""
 
     require: Sequence[str]
     baseline: Path | None
@@ -166,8 +176,8 @@ class Reporter:
         return all(check.passed for check in checks)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str, errors: str = "replace") -> None:
     try:
-        path.write_bytes(text.encode(errors="replace"))
+        path.write_bytes(text.encode(errors=errors))
     except OSError as error:
         raise FirstwordError(f"Cannot write {path}: {error.strerror}.") from error

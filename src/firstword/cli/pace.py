@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from firstword.tools.explain.pace import Pace, Playback, TimedToken
 
 _FRAME_S = 1 / 30
-_MOST_LANES = 4
+_MOST_COLUMNS = 4
 _STYLES = {"answer": "", "thought": "dim italic", "call": "cyan", "result": "dim"}
 
 
@@ -53,13 +53,13 @@ def pace(
     paces = _steady(rates or ([] if replay else ["30"]), wait or ["0.5s"])
     paces += _recorded(replay) if replay else []
     playbacks, console = [play(text, each, tokens) for each in paces], open_console()
-    for first in range(0, len(paces), _MOST_LANES):
-        heat = slice(first, first + _MOST_LANES)
+    for first in range(0, len(paces), _MOST_COLUMNS):
+        group = slice(first, first + _MOST_COLUMNS)
         if len(paces) == 1:
             _stream(console, playbacks[0])
         else:
-            _race(console, paces[heat], playbacks[heat])
-        for each, playback in zip(paces[heat], playbacks[heat], strict=True):
+            _side_by_side(console, paces[group], playbacks[group])
+        for each, playback in zip(paces[group], playbacks[group], strict=True):
             print_line(console, _summary(each, playback), "bold")
 
 
@@ -74,14 +74,14 @@ def _steady(rates: list[str], waits: list[str]) -> list["Pace"]:
 
 
 def _recorded(path: Path) -> list["Pace"]:
+    from firstword.bench import Results
     from firstword.tools.explain.pace import replays
-    from firstword.tools.explain.runs import read_runs
 
-    return replays(read_runs(path))
+    return replays(Results.read(path).runs)
 
 
 def _frames(end_ms: float, moments_ms: Sequence[float], shortest_s: float = 0) -> Iterator[float]:
-    """The time so far, whenever something is due. A late frame makes no later one late."""
+    """Sleeps until each moment, and yields the time since the start, so lateness cannot add up."""
     began_s, now_ms = time.perf_counter(), -1.0
     while now_ms < end_ms:
         due_ms = moments_ms[bisect.bisect(moments_ms, now_ms)]
@@ -103,7 +103,9 @@ def _stream(console: "Console", playback: "Playback") -> None:
         console.print()
 
 
-def _race(console: "Console", paces: Sequence["Pace"], playbacks: Sequence["Playback"]) -> None:
+def _side_by_side(
+    console: "Console", paces: Sequence["Pace"], playbacks: Sequence["Playback"]
+) -> None:
     from rich.console import Group
     from rich.live import Live
     from rich.panel import Panel
@@ -113,7 +115,7 @@ def _race(console: "Console", paces: Sequence["Pace"], playbacks: Sequence["Play
 
     height, width = max(6, min(24, console.height - 6)), console.width // len(paces)
 
-    def lane(each: "Pace", playback: "Playback", now_ms: float) -> Panel:
+    def column(each: "Pace", playback: "Playback", now_ms: float) -> Panel:
         lines = _styled(playback.pieces[: _due(playback, now_ms)][-800:]).wrap(console, width - 4)
         latest = Group(*lines[2 - height :])
         title = each.name or f"{each.tokens_per_s:g} a second after {duration(each.wait_ms)}"
@@ -123,9 +125,9 @@ def _race(console: "Console", paces: Sequence["Pace"], playbacks: Sequence["Play
     moments_ms = sorted(piece.at_ms for playback in playbacks for piece in playback.pieces)
     with Live(console=console, auto_refresh=False) as live:
         for now_ms in _frames(moments_ms[-1], [0, *moments_ms], _FRAME_S):
-            lanes = Table.grid()
-            lanes.add_row(*(lane(*pair, now_ms) for pair in zip(paces, playbacks, strict=True)))
-            live.update(lanes, refresh=True)
+            grid = Table.grid()
+            grid.add_row(*(column(*pair, now_ms) for pair in zip(paces, playbacks, strict=True)))
+            live.update(grid, refresh=True)
     if not console.is_terminal:
         console.print()
 

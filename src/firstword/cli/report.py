@@ -1,6 +1,5 @@
 """`firstword report`"""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -23,12 +22,7 @@ def report(
     as_json: measuring.AsJson = False,
 ) -> None:
     """Show stored request records again, against their own target or a new one."""
-    from firstword.bench import Results
-
     measuring.check_outputs([html, csv], [*files, baseline])
     reporter = measuring.Reporter(require or (), baseline, tolerance, html, csv, as_json)
-    results = Results.read(*files)
-    for run in results.runs:
-        run.start = replace(run.start, target=measuring.retarget(run.start.target, ttft, tpot))
-    if not reporter.report(results):
+    if not reporter.report(measuring.read_results(files, ttft, tpot)):
         raise typer.Exit(measuring.CHECK_FAILED_STATUS)

@@ -14,7 +14,6 @@ from firstword.cli.model_options import ConfigOption, RecalibrateOption, setting
 from firstword.config_file import read_config
 from firstword.errors import FirstwordError
 from firstword.settings import Settings
-from firstword.units import parse_duration_s
 
 if TYPE_CHECKING:
     from firstword.tools.simulator.speed import Speed
@@ -23,6 +22,7 @@ _USUAL_DURATION_S = 120.0
 
 
 def simulate(
+    context: typer.Context,
     model: Annotated[
         str | None, typer.Argument(help="As for `serve`. With --hardware, a config.json is enough.")
     ] = None,
@@ -69,8 +69,7 @@ def simulate(
     as_json: measuring.AsJson = False,
 ) -> None:
     """Run the real scheduler and cache on your traffic, in virtual time."""
-    from firstword.bench import Load, Results, Traffic
-    from firstword.tools.bench.checks import parse_share
+    from firstword.bench import Results
     from firstword.tools.bench.output import terminal
     from firstword.tools.launching import unwind_on_signals
     from firstword.tools.simulator.plans import Device, plan_fleets
@@ -86,30 +85,9 @@ def simulate(
         raise FirstwordError("--hourly-price needs one load: give --rate, not --find-capacity.")
     here = {"precision": precision} if "here" in names else {}
     settings = settings_in(config, model=model, ttft=ttft, tpot=tpot, **here)
-    workload = Traffic(
-        preset=preset,
-        prompts=prompts,
-        trace=trace,
-        prompt_tokens=prompt_tokens,
-        output_tokens=output_tokens,
-        time_scale=time_scale,
-        length_scale=length_scale,
-        spread_ticks=not keep_ticks,
-        skip_bad_rows=skip_bad_rows,
-        seed=seed,
-    ).workload()
+    workload = shared.traffic_from(context.params).workload()
     is_bounded = requests or (trace and not (rate or concurrency or find_capacity))
-    usual_s = None if is_bounded else _USUAL_DURATION_S
-    load = Load(
-        rate=shared.numbers("--rate", rate),
-        arrivals=arrivals.lower(),
-        concurrency=shared.whole_numbers("--concurrency", concurrency),
-        requests=requests,
-        duration_s=parse_duration_s(duration) if duration else usual_s,
-        find_capacity=find_capacity,
-        share=parse_share(share),
-        max_rate=max_rate,
-    )
+    load = shared.load_from(context.params, None if is_bounded else _USUAL_DURATION_S)
     measuring.check_outputs([out, html, csv], [prompts, trace, baseline, config])
     reporter = measuring.Reporter(require or (), baseline, tolerance, html, csv, as_json)
     say = terminal.ProgressDisplay(terminal.open_console(stderr=True)).say

@@ -57,6 +57,12 @@ def nearest_rank(count: int, share: float) -> int:
     return max(0, math.ceil(round(share * count, 9)) - 1)
 
 
+def quantile(values: Iterable[float], share: float, default: float = 0.0) -> float:
+    """By nearest rank, with no interval."""
+    ordered = sorted(values)
+    return ordered[nearest_rank(len(ordered), share)] if ordered else default
+
+
 def percentile(ordered: NDArray[np.float64], share: float) -> Estimate:
     """The number of samples below the true percentile is binomial, which bounds its rank."""
     count = len(ordered)
@@ -79,9 +85,9 @@ def percentile(ordered: NDArray[np.float64], share: float) -> Estimate:
 def percentile_difference(
     first: Sequence[float], second: Sequence[float], share: float, *, paired: bool
 ) -> Estimate:
-    """`second` less `first`, each in order of time, by a bootstrap over runs of neighbours.
+    """percentile(second) - percentile(first), by a block bootstrap. Both are in order of time.
 
-    Requests that queue together are slow together, so to resample them singly would make noise
+    Requests that queue together are slow together, so resampling them one by one would make noise
     look like a difference. Paired samples are resampled at the same places.
     """
     sides = [np.asarray(side, float) for side in (first, second)]
@@ -112,7 +118,7 @@ def _resampled_percentiles(
 
 
 def share_is_higher(hits: int, count: int, other_hits: int, other_count: int) -> bool:
-    """Whether the first share exceeds the second by more than noise."""
+    """Whether the first share exceeds the second by more than noise: a two-proportion z-test."""
     pooled = (hits + other_hits) / (count + other_count)
     error = math.sqrt(pooled * (1 - pooled) * (1 / count + 1 / other_count))
     return hits / count - other_hits / other_count > _NORMAL_QUANTILE * error

@@ -31,7 +31,7 @@ class Outcome(StrEnum):
     INVALID = "invalid"  # Any other 4xx, such as a prompt past the context.
     SERVER_ERROR = "server_error"
     STREAM_ERROR = "stream_error"  # An error event inside a 200.
-    TRUNCATED = "truncated"  # The stream ended without saying that it had.
+    TRUNCATED = "truncated"  # The stream ended without its final event.
     EMPTY = "empty"  # It ended properly and held no output.
     TIMEOUT = "timeout"
     CONNECTION = "connection"
@@ -52,7 +52,7 @@ class TokenCounts:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Latency:
-    """What the writer of the record saw. Times to a token or to the end run from arrival."""
+    """As measured by whoever wrote the record. Times to a token or to the end run from arrival."""
 
     ttft_ms: float | None = None
     tpot_ms: float | None = None
@@ -66,7 +66,7 @@ class Latency:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ServerTimings:
-    """The server's own account: `ttft_ms` = `tokenize_ms` + `queue_ms` + `prefill_ms`."""
+    """As the server reports them: `ttft_ms` = `tokenize_ms` + `queue_ms` + `prefill_ms`."""
 
     ttft_ms: float | None = None
     tokenize_ms: float | None = None
@@ -80,7 +80,7 @@ class ServerTimings:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Prefix:
-    """Two prompts agree up to the end of a run of tokens exactly when that run's hashes do."""
+    """Chained hashes: `hashes[i]` covers the prompt's first (i + 1) * `run_tokens` tokens."""
 
     run_tokens: int
     hashes: tuple[int, ...] = ()
@@ -103,7 +103,7 @@ class Prefix:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Origin:
-    """Where a request stood in a load test. Runs of one traffic agree on all but `run`."""
+    """A request's place in a load test. Across runs of the same traffic, only `run` differs."""
 
     run: int
     conversation: int

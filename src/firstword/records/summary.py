@@ -1,4 +1,4 @@
-"""The figures that a set of request records comes to."""
+"""Summary statistics over request records."""
 
 import itertools
 import statistics
@@ -9,6 +9,7 @@ from typing import Self
 
 from firstword.records.percentiles import Distribution
 from firstword.records.record import Outcome, RequestRecord
+from firstword.settings import Settings
 
 _LENGTH_TOLERANCE = 0.05
 
@@ -17,8 +18,8 @@ _LENGTH_TOLERANCE = 0.05
 class Target:
     """A request is on target when it is answered within both times."""
 
-    ttft_ms: float = 800.0
-    tpot_ms: float = 100.0
+    ttft_ms: float = 1000 * Settings.ttft_s
+    tpot_ms: float = 1000 * Settings.tpot_s
 
     @classmethod
     def from_seconds(cls, ttft_s: float, tpot_s: float) -> Self:
@@ -35,7 +36,7 @@ class Target:
 
 @dataclass(frozen=True, slots=True)
 class Lengths:
-    """Mean tokens in a request. `miss` is the mean size of the difference, where both are known."""
+    """Mean tokens in a request. `miss` = mean(abs(counted - asked)), where both are known."""
 
     counted: float | None
     asked: float | None

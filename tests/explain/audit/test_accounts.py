@@ -4,12 +4,12 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from firstword.serving.server.cache_misses import Cause
-from firstword.tools.explain.audit.accounts import Auditor, Tariff
+from firstword.tools.explain.audit.accounts import Auditor, Pricing
 from firstword.tools.explain.audit.parts import PromptPart
-from firstword.tools.explain.audit.requests import AuditedRequest, Said, read_prompt_file
+from firstword.tools.explain.audit.requests import AuditedRequest, MessageText, read_prompt_file
 from firstword.tools.explain.audit.tidying import Waste
 
-TARIFF = Tariff(lambda start, end: 2.0 * (end - start), input_price=10e6, cached_price=1e6)
+PRICING = Pricing(lambda start, end: 2.0 * (end - start), input_price=10e6, cached_price=1e6)
 
 
 def words(stem, count):
@@ -17,8 +17,10 @@ def words(stem, count):
 
 
 def request(system, *turns, tools=()):
-    said = (Said(("user", "assistant")[index % 2], text) for index, text in enumerate(turns))
-    return AuditedRequest((Said("system", system), *said), tuple(tools))
+    message = (
+        MessageText(("user", "assistant")[index % 2], text) for index, text in enumerate(turns)
+    )
+    return AuditedRequest((MessageText("system", system), *message), tuple(tools))
 
 
 def audit(*requests):
@@ -27,7 +29,7 @@ def audit(*requests):
     known = dict.fromkeys(["?", *(word for text in texts for word in text.split())])
     tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(known)}, "?"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return Auditor(requests, tokenizer, TARIFF).audit()
+    return Auditor(requests, tokenizer, PRICING).audit()
 
 
 def tokens_by_part(found):
@@ -120,7 +122,7 @@ def test_padding_is_counted_by_kind():
 
 
 def test_a_recorded_dialogue_is_a_request_a_turn_with_its_replies(tmp_path):
-    said = [("system", "S"), ("human", "A?"), ("gpt", "B."), ("human", "C?"), ("gpt", "D.")]
-    dialogue = {"conversations": [{"from": role, "value": text} for role, text in said]}
+    message = [("system", "S"), ("human", "A?"), ("gpt", "B."), ("human", "C?"), ("gpt", "D.")]
+    dialogue = {"conversations": [{"from": role, "value": text} for role, text in message]}
     (path := tmp_path / "chats.json").write_text(json.dumps([dialogue], indent=2))
     assert read_prompt_file(path).requests == [request("S", "A?"), request("S", "A?", "B.", "C?")]

@@ -21,7 +21,11 @@ class CapacitySearch:
         if self.tester_limited:
             return None
         if passed and failed:
-            return _tidy(math.sqrt(passed * failed)) if self._bisections < _BISECTIONS else None
+            return (
+                _three_figures(math.sqrt(passed * failed))
+                if self._bisections < _BISECTIONS
+                else None
+            )
         if passed:
             return min(2 * passed, self.max_rate) if passed < self.max_rate else None
         if failed:
@@ -38,8 +42,8 @@ class CapacitySearch:
         else:
             self.failed_rate = rate
 
-    def dearest_rates(self) -> list[float]:
-        """At least as many steps as any search takes, each at least as fast."""
+    def costliest_rates(self) -> list[float]:
+        """An upper bound for pricing: no search takes more steps, or higher rates, than these."""
         doublings = math.ceil(math.log2(self.max_rate / self._start))
         rising = [self._start * 2**step for step in range(doublings)]
         return [*[self._start] * _HALVINGS, *rising, *[self.max_rate] * (1 + _BISECTIONS)]
@@ -49,5 +53,5 @@ class CapacitySearch:
         return min(self.first_rate, self.max_rate)
 
 
-def _tidy(rate: float) -> float:
+def _three_figures(rate: float) -> float:
     return float(f"{rate:.3g}")

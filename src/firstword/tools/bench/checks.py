@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from firstword.errors import FirstwordError
-from firstword.records.percentiles import nearest_rank, share_is_higher
+from firstword.records.percentiles import quantile, share_is_higher
 from firstword.records.summary import answered
 from firstword.tools.bench.comparison import (
     NEVER_MS,
@@ -17,7 +17,7 @@ from firstword.tools.bench.comparison import (
     times_ms,
 )
 from firstword.tools.bench.results import Results, Run
-from firstword.units import parse_duration_s
+from firstword.units import parse_duration_ms
 
 _RELATIONS: dict[str, Callable[[float, float], bool]] = {
     "<=": operator.le,
@@ -39,7 +39,7 @@ _AMOUNTS: dict[str, Callable[[Run], float | None]] = {
     "output_tokens_per_s": lambda run: run.summary.output_tokens_per_s,
     "cost_per_request": lambda run: run.cost_per_request,
 }
-_WATCHED = (("ttft", "p50", 0.5), ("ttft", "p95", 0.95), ("tpot", "p50", 0.5))
+_COMPARED_FIGURES = (("ttft", "p50", 0.5), ("ttft", "p95", 0.95), ("tpot", "p50", 0.5))
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +63,7 @@ class Requirement:
                 yield Check(False, f"{self.text}: no capacity was measured. Pass --find-capacity.")
             return
         for run in results.runs:
-            yield self._judge(_name(run), _measure(run, self.figure) if run.records else None)
+            yield self._judge(run.start.label, _measure(run, self.figure) if run.records else None)
 
     def _judge(self, name: str, value: float | None) -> Check:
         if value is None:
@@ -84,7 +84,7 @@ def parse_requirement(text: str) -> Requirement:
         raise FirstwordError(f"Cannot read the requirement {text!r}. Write 'ttft.p95<600ms'.")
     figure, relation, bound = parts[1].replace("-", "_"), parts[2], parts[3]
     if _TIME.fullmatch(figure):
-        return Requirement(text, figure, relation, round(parse_duration_s(bound) * 1000, 6))
+        return Requirement(text, figure, relation, parse_duration_ms(bound))
     if figure == "errors" and bound.endswith("%"):
         figure = "error_share"
     if figure in _SHARES:
@@ -125,7 +125,7 @@ def _measure(run: Run, figure: str) -> float | None:
     if statistic == "mean":
         return NEVER_MS if NEVER_MS in values else statistics.fmean(values)
     share = 1 if statistic == "max" else float(statistic[1:]) / 100
-    return sorted(values)[nearest_rank(len(values), share)]
+    return quantile(values, share)
 
 
 def against_baseline(results: Results, baseline: Results, tolerance: float) -> Iterator[Check]:
@@ -134,13 +134,13 @@ def against_baseline(results: Results, baseline: Results, tolerance: float) -> I
         yield from _capacity_checks(results, baseline, tolerance)
         return
     for run in results.runs:
-        old = _counterpart(run, baseline.runs)
+        name, old = run.start.label, _counterpart(run, baseline.runs)
         if old is None or not run.records:
-            yield Check(False, f"The baseline has no run like {_name(run)} on {run.start.traffic}.")
-        elif losses := list(_losses(old, run, tolerance)):
-            yield Check(False, f"{_name(run)} is worse than the baseline: {'; '.join(losses)}.")
+            yield Check(False, f"The baseline has no run like {name} on {run.start.traffic}.")
+        elif worse := list(_regressions(old, run, tolerance)):
+            yield Check(False, f"{name} is worse than the baseline: {'; '.join(worse)}.")
         else:
-            yield Check(True, f"{_name(run)} is no worse than the baseline.")
+            yield Check(True, f"{name} is no worse than the baseline.")
 
 
 def _capacity_checks(results: Results, baseline: Results, tolerance: float) -> Iterator[Check]:
@@ -155,7 +155,7 @@ def _capacity_checks(results: Results, baseline: Results, tolerance: float) -> I
 
 
 def _counterpart(run: Run, olds: Sequence[Run]) -> Run | None:
-    """The same traffic and load, at the same endpoint; or at the only one that the baseline has."""
+    """The baseline's run of the same traffic and load: this endpoint's, or else the only one."""
 
     def conditions(each: Run) -> tuple[str, str]:
         return each.start.traffic, str(each.start.load)
@@ -165,13 +165,13 @@ def _counterpart(run: Run, olds: Sequence[Run]) -> Run | None:
     return same[-1] if same else alike[0] if len(alike) == 1 else None
 
 
-def _losses(old: Run, new: Run, tolerance: float) -> Iterator[str]:
-    for name, statistic, share in _WATCHED:
+def _regressions(old: Run, new: Run, tolerance: float) -> Iterator[str]:
+    for name, statistic, share in _COMPARED_FIGURES:
         change = difference(old, new, f"{name}_ms", share)
         before, after = (_measure(run, f"{name}.{statistic}") for run in (old, new))
         if change is None or before is None or after is None or after >= NEVER_MS:
             continue
-        # Too few samples for an interval still show a loss if the two runs do not overlap.
+        # Too few samples for an interval still show a regression if the two runs do not overlap.
         clear = _apart(old, new, f"{name}_ms") if change.low is None else change.low > 0
         if clear and change.value > max(RESOLUTION_MS, tolerance * before):
             yield f"{name}.{statistic} rose from {before:,.1f} to {after:,.1f} ms"
@@ -186,7 +186,3 @@ def _losses(old: Run, new: Run, tolerance: float) -> Iterator[str]:
 
 def _apart(old: Run, new: Run, figure: str) -> bool:
     return min(times_ms(new.records, figure)) > max(times_ms(old.records, figure))
-
-
-def _name(run: Run) -> str:
-    return f"{run.start.endpoint} ({run.start.load})"

@@ -19,7 +19,7 @@ from firstword.tools.bench.endpoint import Credentials, Endpoint
 from firstword.tools.bench.reply import StreamedReply
 from firstword.tools.bench.stream import StreamDecoder
 
-_MOST_ERROR_LETTERS = 300
+_MOST_ERROR_CHARACTERS = 300
 _LEAST_RESPONSES_TOKENS = 16
 
 
@@ -51,7 +51,7 @@ class Client:
         return self.head("POST", self.dialect.path)
 
     def encode(self, prompt: Prompt) -> bytes:
-        body = {"model": self.model, "stream": True, **self.dialect.write(prompt)}
+        body = {"model": self.model, "stream": True, **self.dialect.write_body(prompt)}
         if prompt.forces_output:
             body |= {"ignore_eos": True, "min_tokens": prompt.output_tokens}
         for name in self.refused & body.keys():
@@ -97,8 +97,8 @@ class Client:
         return Attempt(record, "".join(reply.pieces))
 
     def printable(self, text: str) -> str:
-        """A server's words as one short line, with no secret in it."""
-        words = " ".join(self.credentials.scrub(text).split())[:_MOST_ERROR_LETTERS]
+        """A server's text as one short line, with no secret in it."""
+        words = " ".join(self.credentials.scrub(text).split())[:_MOST_ERROR_CHARACTERS]
         return "".join(letter if letter.isprintable() else "\ufffd" for letter in words)
 
 

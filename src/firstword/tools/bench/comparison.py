@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from firstword.records.percentiles import Estimate, percentile_difference, share_is_higher
+from firstword.records.percentiles import Estimate, percentile_difference, quantile, share_is_higher
 from firstword.records.record import Outcome, RequestRecord
 from firstword.tools.bench.results import Run
 
 NEVER_MS = 1e12  # The time of a request that failed. Finite, so that differences are defined.
-RESOLUTION_MS = 1.0  # A difference below this says as much about the tester as about a server.
+RESOLUTION_MS = 1.0  # A smaller difference is within the load tester's own error.
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,14 +32,14 @@ def verdicts(runs: Sequence[Run]) -> list[Verdict]:
         if run.records:
             alike.setdefault((run.start.traffic, str(run.start.load)), []).append(run)
     found = []
-    for rivals in alike.values():
-        best, *others = sorted(rivals, key=_median_ms) if len(rivals) > 1 else rivals
+    for compared in alike.values():
+        best, *others = sorted(compared, key=_median_ms) if len(compared) > 1 else compared
         found += [_verdict(best, other) for other in others]
     return found
 
 
 def times_ms(records: Sequence[RequestRecord], figure: str) -> Iterator[float]:
-    """One latency of each request that has it or failed, so that failing cannot improve it."""
+    """One latency of each request. A failure counts as `NEVER_MS`, so it cannot improve a tail."""
     for record in records:
         value = getattr(record.latency, figure) if record.outcome is Outcome.OK else NEVER_MS
         if value is not None:
@@ -47,7 +47,7 @@ def times_ms(records: Sequence[RequestRecord], figure: str) -> Iterator[float]:
 
 
 def difference(first: Run, second: Run, figure: str, share: float) -> Estimate | None:
-    """`second` less `first`. Runs that shared their traffic and time are compared in pairs."""
+    """`second` - `first`. Runs that were interleaved are compared request by request."""
     sides = [sorted(run.records, key=lambda record: record.arrival_s) for run in (first, second)]
     if paired := bool(first.start.group) and first.start.group == second.start.group:
         place = {_request(record): index for index, record in enumerate(sides[0])}
@@ -68,8 +68,7 @@ def _request(record: RequestRecord) -> tuple[int, int] | None:
 
 
 def _median_ms(run: Run) -> float:
-    ordered = sorted(times_ms(run.records, "ttft_ms")) or [NEVER_MS]
-    return ordered[(len(ordered) - 1) // 2]
+    return quantile(times_ms(run.records, "ttft_ms"), 0.5, default=NEVER_MS)
 
 
 def _bound(time_ms: float) -> str:

@@ -29,8 +29,8 @@ class HttpResponse:
         self.headers: dict[bytes, bytes] = {}
         self.body = bytearray()
 
-    def take(self, piece: bytes) -> bool:
-        """Returns whether it has heard enough."""
+    def feed(self, piece: bytes) -> bool:
+        """Returns True when it wants no more of the body."""
         self.body += piece
         return len(self.body) > _MOST_KEPT_BYTES
 
@@ -49,7 +49,7 @@ class ConnectionPool:
     def head(self, method: str, url: URL, headers: Mapping[str, str]) -> bytes:
         fields = {**self._usual_headers, **headers}
         lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
-        return (self._dialer.address(method, url) + lines).encode()
+        return (self._dialer.request_line(method, url) + lines).encode()
 
     async def send(self, head: bytes, body: bytes, response: HttpResponse) -> None:
         """Raises `OSError` if the connection fails before the response is whole."""
@@ -59,14 +59,14 @@ class ConnectionPool:
         try:
             await connection.exchange(b"%s%s\r\n%s" % (head, length, body), response)
         finally:
-            if self.reuses_connections and connection.is_fit():
+            if self.reuses_connections and connection.is_reusable():
                 self._idle.append(connection)
             else:
                 connection.close()
 
     def _take_idle(self) -> "_Connection | None":
         while self._idle:
-            if (connection := self._idle.pop()).is_fit() and self.reuses_connections:
+            if (connection := self._idle.pop()).is_reusable() and self.reuses_connections:
                 return connection
             connection.close()
         return None
@@ -100,7 +100,7 @@ class _Connection(asyncio.Protocol):
         if fault := await self._ended:
             raise ConnectionError(fault)
 
-    def is_fit(self) -> bool:
+    def is_reusable(self) -> bool:
         if self._idle_since_s is None or self._transport.is_closing():
             return False
         return time.monotonic() - self._idle_since_s < _KEEP_IDLE_S
@@ -112,7 +112,7 @@ class _Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        if not self._busy:  # Nobody asked: a server's last words before it closes.
+        if not self._busy:  # Unrequested bytes, such as a 408 on an idle connection.
             self.close()
             return
         try:
@@ -121,7 +121,7 @@ class _Connection(asyncio.Protocol):
             self._end(self._ended, "What came back is not HTTP.")
 
     def connection_lost(self, error: Exception | None) -> None:
-        del self._parser  # It refers back to this.
+        del self._parser  # Breaks a reference cycle: the garbage collector is off during a run.
         if self._busy:
             framed = self._response.headers.keys() & {b"content-length", b"transfer-encoding"}
             whole = self._response.status and not (framed or error)
@@ -135,8 +135,8 @@ class _Connection(asyncio.Protocol):
             self._response.status = status
 
     def on_body(self, piece: bytes) -> None:
-        if self._listening and self._response.take(piece):
-            # Only a body read to its end leaves the connection fit to use again.
+        if self._listening and self._response.feed(piece):
+            # Only a body read to its end leaves the connection reusable.
             self._listening = False
             asyncio.get_running_loop().call_later(_WAIT_FOR_END_S, self._end, self._ended, None)
 

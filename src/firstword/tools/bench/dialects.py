@@ -40,8 +40,8 @@ class Prompt:
 class Dialect:
     name: str
     path: str
-    write: Callable[[Prompt], Json]
-    read: Callable[[Json, StreamedReply], None]
+    write_body: Callable[[Prompt], Json]
+    read_event: Callable[[Json, StreamedReply], None]
     says_done: bool = False  # Usage and `[DONE]` come after the event that finishes the reply.
 
     def headers(self, key: str | None) -> dict[str, str]:
@@ -75,18 +75,18 @@ def _read_choices(event: Json, reply: StreamedReply) -> None:
             if text := delta.get("content") or delta.get("refusal"):
                 _read_content(text, reply)
             elif delta.get("tool_calls") or delta.get("function_call"):
-                reply.act()
+                reply.add_answer_chunk()
             else:
-                reply.think(delta.get("reasoning_content") or delta.get("reasoning"))
+                reply.add_reasoning(delta.get("reasoning_content") or delta.get("reasoning"))
         else:
-            reply.say(choice.get("text"))
+            reply.add_text(choice.get("text"))
         if reason := choice.get("finish_reason"):
             reply.finished = True
             if reason in ("error", "abort"):
                 reply.fail(choice.get("error") or f'The finish reason was "{reason}".')
     if usage := event.get("usage"):
         details = usage.get("prompt_tokens_details") or {}
-        reply.count(
+        reply.set_usage(
             usage.get("prompt_tokens"),
             details.get("cached_tokens", usage.get("prompt_cache_hit_tokens")),
             usage.get("completion_tokens"),
@@ -96,11 +96,11 @@ def _read_choices(event: Json, reply: StreamedReply) -> None:
 
 def _read_content(content: Any, reply: StreamedReply) -> None:
     if isinstance(content, str):
-        reply.say(content)
+        reply.add_text(content)
         return
     for part in content:
-        reply.say(part.get("text"))
-        reply.think(part.get("thinking"))
+        reply.add_text(part.get("text"))
+        reply.add_reasoning(part.get("thinking"))
 
 
 def _write_responses(prompt: Prompt) -> Json:
@@ -130,33 +130,33 @@ def _response_items(message: Json) -> Iterator[Json]:
 def _read_responses(event: Json, reply: StreamedReply) -> None:
     match event.get("type"):
         case "response.output_text.delta" | "response.refusal.delta":
-            reply.say(event.get("delta"))
+            reply.add_text(event.get("delta"))
         case "response.reasoning_text.delta" | "response.reasoning_summary_text.delta":
-            reply.think(event.get("delta"))
+            reply.add_reasoning(event.get("delta"))
         case "response.output_item.added" if event["item"].get("type", "").endswith("_call"):
-            reply.act()
+            reply.add_answer_chunk()
         case "response.function_call_arguments.delta" if event.get("delta"):
-            reply.act()
+            reply.add_answer_chunk()
         case "response.completed" | "response.incomplete":
             response = event.get("response") or {}
             usage = response.get("usage") or {}
             reply.finished = True
-            reply.count(
+            reply.set_usage(
                 usage.get("input_tokens"),
                 (usage.get("input_tokens_details") or {}).get("cached_tokens"),
                 usage.get("output_tokens"),
                 (usage.get("output_tokens_details") or {}).get("reasoning_tokens"),
             )
-            reply.account(response.get("timings"))
+            reply.set_timings(response.get("timings"))
         case "response.failed":
             reply.fail(event["response"].get("error"))
 
 
 def _write_messages(prompt: Prompt) -> Json:
-    said = [message for message in prompt.messages if message["role"] != "system"]
+    turns = [message for message in prompt.messages if message["role"] != "system"]
     body = {
         **prompt.pick(*_SAMPLING),
-        "messages": [_anthropic_message(message) for message in said],
+        "messages": [_anthropic_message(message) for message in turns],
         "max_tokens": prompt.output_tokens,
     }
     if system := [each["content"] for each in prompt.messages if each["role"] == "system"]:
@@ -199,10 +199,10 @@ def _read_messages(event: Json, reply: StreamedReply) -> None:
     match event.get("type"):
         case "content_block_delta" | "content_block_start":
             block = event.get("delta") or event.get("content_block") or {}
-            reply.say(block.get("text"))
-            reply.think(block.get("thinking"))
+            reply.add_text(block.get("text"))
+            reply.add_reasoning(block.get("thinking"))
             if block.get("partial_json") or block.get("type", "").endswith("tool_use"):
-                reply.act()
+                reply.add_answer_chunk()
         case "message_start":  # Its output count is only a placeholder.
             _count_messages((event["message"].get("usage") or {}) | {"output_tokens": None}, reply)
         case "message_delta":
@@ -217,7 +217,7 @@ def _count_messages(usage: Json, reply: StreamedReply) -> None:
     if prompt is not None:
         prompt += (cached or 0) + (usage.get("cache_creation_input_tokens") or 0)
         prompt = max(prompt, reply.prompt_tokens or 0)
-    reply.count(prompt, cached, usage.get("output_tokens"))
+    reply.set_usage(prompt, cached, usage.get("output_tokens"))
 
 
 DIALECTS = {

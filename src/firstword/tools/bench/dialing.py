@@ -53,8 +53,8 @@ class Dialer:
         tls_ms = round((time.perf_counter() - connected_s) * 1000, 3) if self._tls else None
         return Handshake(round((connected_s - began_s) * 1000, 3), tls_ms)
 
-    def address(self, method: str, url: URL) -> str:
-        """The lines that open a request. A proxy that does not tunnel needs the whole URL."""
+    def request_line(self, method: str, url: URL) -> str:
+        """With the proxy's credentials. A proxy that does not tunnel needs the whole URL."""
         forwarded = self._proxy and not self._tls
         target = url if forwarded else url.raw_path_qs
         lines = f"{method} {target} HTTP/1.1\r\n"
@@ -70,8 +70,8 @@ class Dialer:
                 break
             head += piece
         if head.split()[1:2] != [b"200"]:
-            said = head.partition(b"\r\n")[0].decode(errors="replace")
-            raise ConnectionError(f"The proxy refused to connect: {said}")
+            status = head.partition(b"\r\n")[0].decode(errors="replace")
+            raise ConnectionError(f"The proxy refused to connect: {status}")
 
     def _proxy_credentials(self) -> str:
         found = basic_authorization(self._proxy) if self._proxy else None

@@ -22,10 +22,10 @@ _MARKER_TOKENS = 5  # What a chat template typically puts around each further me
 
 @dataclass(frozen=True, slots=True)
 class Script:
-    """A workload as one run speaks it."""
+    """A workload, with what one run needs to turn it into text."""
 
     workload: Workload
-    ruler: TokenCounter
+    counter: TokenCounter
     salt: str
 
 
@@ -57,42 +57,42 @@ class Dialogue:
             turn.prompt_tokens or round(self._tokens) if workload.sized else None,
         )
 
-    def hear(self, exchange: Attempt) -> None:
-        """Prose stands in for an answer that failed, so that failing does not lighten the load."""
-        record, asked = exchange.record, self.conversation.turns[self.turn].output_tokens
+    def add_reply(self, attempt: Attempt) -> None:
+        """A failed answer is replaced by filler text, so that later prompts keep their length."""
+        record, asked = attempt.record, self.conversation.turns[self.turn].output_tokens
         self.turn += 1
         if self.is_over:
             return
         self._tokens = record.tokens.prompt or self._tokens
-        usable = record.outcome is Outcome.OK and exchange.answer.strip()
-        said = exchange.answer if usable else Passage(f"answer {self.number} {self.turn}", asked)
-        self._add(PlannedMessage("assistant", (said,)))
+        usable = record.outcome is Outcome.OK and attempt.answer.strip()
+        answer = attempt.answer if usable else Passage(f"answer {self.number} {self.turn}", asked)
+        self._add(PlannedMessage("assistant", (answer,)))
 
     def _add(self, message: PlannedMessage, less_tokens: float = 0) -> None:
-        ruler = self.script.ruler
-        text = ruler.prose.write(
-            message.parts, self.script.salt, scale=ruler.scale, less_tokens=less_tokens
+        counter = self.script.counter
+        text = counter.prose.write(
+            message.parts, self.script.salt, scale=counter.scale, less_tokens=less_tokens
         )
         self._messages.append({"role": message.role, "content": text, **message.fields})
         if self.script.workload.sized:
             self._tokens += sum(map(self._tokens_in, message.parts))
 
     def _tokens_in(self, part: Part) -> float:
-        ruler = self.script.ruler
-        return ruler.prose.count(part) * ruler.scale if isinstance(part, str) else part.tokens
+        counter = self.script.counter
+        return counter.prose.count(part) * counter.scale if isinstance(part, str) else part.tokens
 
     def _template_tokens(self, turn: Turn) -> float:
         if self.turn:
             return 2 * _MARKER_TOKENS
-        ruler, has_system = self.script.ruler, turn.messages[0].role == "system"
-        return ruler.system_template_tokens if has_system else ruler.template_tokens
+        counter, has_system = self.script.counter, turn.messages[0].role == "system"
+        return counter.system_template_tokens if has_system else counter.template_tokens
 
     def _options(self) -> Mapping[str, Any]:
-        """Some templates put tools before all else, so they carry the salt where messages do."""
+        """Salts the first tool too, because some chat templates put tools before the messages."""
         options, opening = self.conversation.options, self.conversation.turns[0].messages[0]
         if not options.get("tools") or isinstance(opening.parts[0], str):
             return options
         first, *others = options["tools"]
-        tag = self.script.ruler.prose.tag("tools", self.script.salt)
+        tag = self.script.counter.prose.tag("tools", self.script.salt)
         described = {"description": f"{tag} {first['function'].get('description', '')}"}
         return {**options, "tools": [first | {"function": first["function"] | described}, *others]}

@@ -1,4 +1,4 @@
-"""First contact: find an endpoint's path, model and API, and fail fast on what cannot work."""
+"""Finds an endpoint's path, model and API, and fails fast on what cannot work."""
 
 import asyncio
 import re
@@ -19,13 +19,13 @@ from firstword.tools.bench.endpoint import Credentials, Endpoint, parse_url
 from firstword.tools.bench.stream import NOT_A_STREAM
 
 _LIST_TIMEOUT_S = 5
-_TIME_TO_CLOSE_S = 0.03  # For a server that is about to close a connection to be seen to.
+_TIME_TO_CLOSE_S = 0.03  # Long enough to notice that a server has closed a connection.
 _NO_SUCH_PATH = (404, 405, 501)
 _UNNAMED_MODEL = "default"
 _NOT_FOR_CHAT = re.compile("embed|rerank|whisper|tts|dall-e|moderation|image|audio", re.IGNORECASE)
 _ABOUT_THE_MODEL = re.compile(r"\bmodel|model\b|deployment", re.IGNORECASE)
 _OPTIONAL_FIELDS = ("min_tokens", "ignore_eos", "stream_options", "store")
-_RESPELLED_FIELDS = ("max_tokens", "max_output_tokens")
+_RENAMEABLE_FIELDS = ("max_tokens", "max_output_tokens")
 
 
 @asynccontextmanager
@@ -33,7 +33,7 @@ async def connect(
     endpoint: Endpoint, timeout_s: float, forces_output: bool, say: Callable[[str], None]
 ) -> AsyncIterator[Client]:
     credentials, url = Credentials(endpoint), parse_url(endpoint.url).with_user(None)
-    bases, dialects = _places(url, endpoint.api)
+    bases, dialects = _candidates(url, endpoint.api)
     with ConnectionPool(url) as pool:
         model = endpoint.model or _UNNAMED_MODEL
         clients = [
@@ -48,21 +48,21 @@ async def connect(
                 shown = clients[0].printable(model)
                 say(f"{endpoint.label} has {len(offered)} models. Using {shown}; --model chooses.")
         for candidate in clients:
-            client, record = await _greet(replace(candidate, model=model), forces_output)
+            client, record = await _first_request(replace(candidate, model=model), forces_output)
             if record.status not in _NO_SUCH_PATH or _ABOUT_THE_MODEL.search(record.error):
                 break
-        if fault := _lasting_fault(client, record, offered):
+        if fault := _fatal_error(client, record, offered):
             raise FirstwordError(fault)
         pool.reuses_connections = await _keeps_connections(client, record)
         yield client
 
 
-async def _keeps_connections(client: Client, greeting: RequestRecord) -> bool:
+async def _keeps_connections(client: Client, first: RequestRecord) -> bool:
     """llama.cpp closes one after each stream without saying so, and the next request is lost.
 
     To send that request again would be a retry, so such a server gets a new connection each time.
     """
-    if greeting.outcome not in (Outcome.OK, Outcome.EMPTY):
+    if first.outcome not in (Outcome.OK, Outcome.EMPTY):
         return True
     await asyncio.sleep(_TIME_TO_CLOSE_S)
     with suppress(OSError):
@@ -70,7 +70,7 @@ async def _keeps_connections(client: Client, greeting: RequestRecord) -> bool:
     return False
 
 
-def _places(url: URL, api: str | None) -> tuple[list[URL], list[Dialect]]:
+def _candidates(url: URL, api: str | None) -> tuple[list[URL], list[Dialect]]:
     """The bases and dialects that an address may mean, the likeliest first."""
     path = url.path.rstrip("/").removesuffix("/models")
     named = next((each for each in DIALECTS.values() if path.endswith(f"/{each.path}")), None)
@@ -103,43 +103,43 @@ async def _get_models(client: Client) -> HttpResponse:
     return response
 
 
-async def _greet(client: Client, forces_output: bool) -> tuple[Client, RequestRecord]:
-    """Ask for two tokens, giving up one optional field after another while the server objects."""
+async def _first_request(client: Client, forces_output: bool) -> tuple[Client, RequestRecord]:
+    """Asks for two tokens. After a 400 or 422, it drops optional fields and asks again."""
     while True:
         await asyncio.sleep(_TIME_TO_CLOSE_S)
-        greeting = {"role": "user", "content": f"{secrets.randbelow(10**6)} Count on from there."}
-        prompt = Prompt([greeting], 2, forces_output)
+        message = {"role": "user", "content": f"{secrets.randbelow(10**6)} Count on from there."}
+        prompt = Prompt([message], 2, forces_output)
         record = (await client.ask(prompt)).record
         if record.status not in (400, 422):
             return client, record
         sent = orjson.loads(client.encode(prompt)).keys() - client.refused
-        blamed = {name for name in (*_OPTIONAL_FIELDS, *_RESPELLED_FIELDS) if name in record.error}
-        fields = blamed & sent or {name for name in _OPTIONAL_FIELDS if name in sent}
-        if not blamed and fields & {"min_tokens", "ignore_eos"}:
+        named = {name for name in (*_OPTIONAL_FIELDS, *_RENAMEABLE_FIELDS) if name in record.error}
+        fields = named & sent or {name for name in _OPTIONAL_FIELDS if name in sent}
+        if not named and fields & {"min_tokens", "ignore_eos"}:
             fields &= {"min_tokens", "ignore_eos"}
         if not fields:
             return client, record
         client = replace(client, refused=client.refused | fields)
 
 
-def _lasting_fault(client: Client, record: RequestRecord, offered: list[str]) -> str | None:
-    """Overload and broken streams are not here: they are results, which the run will count."""
-    endpoint, said = client.endpoint, record.error
+def _fatal_error(client: Client, record: RequestRecord, offered: list[str]) -> str | None:
+    """Overload and broken streams are not fatal: the run counts them as results."""
+    endpoint, error = client.endpoint, record.error
     if record.status in (401, 403):
         if client.credentials.key or client.credentials.headers:
-            return f"{endpoint.label} refused the key. {said}"
-        return f"{endpoint.label} needs a key: name its variable with --key-env. {said}"
+            return f"{endpoint.label} refused the key. {error}"
+        return f"{endpoint.label} needs a key: name its variable with --key-env. {error}"
     if record.status is None:
-        return f"{endpoint.label} did not answer a first, short request. {said}"
-    if record.outcome is Outcome.INVALID and _ABOUT_THE_MODEL.search(said):
+        return f"{endpoint.label} did not answer a first, short request. {error}"
+    if record.outcome is Outcome.INVALID and _ABOUT_THE_MODEL.search(error):
         if not endpoint.model and not offered:
-            return f"{endpoint.label} does not list its models: name one with --model. {said}"
+            return f"{endpoint.label} does not list its models: name one with --model. {error}"
         others = f" It has {client.printable(', '.join(offered[:8]))}." if offered else ""
         model = client.printable(client.model)
-        return f'{endpoint.label} does not serve the model "{model}".{others} {said}'
+        return f'{endpoint.label} does not serve the model "{model}".{others} {error}'
     if record.status in _NO_SUCH_PATH:
         api = f"{endpoint.api} API" if endpoint.api else "API"
-        return f"Found no {api} at {endpoint.public_url}. Check the path. {said}"
-    if record.outcome is Outcome.INVALID or said.startswith(NOT_A_STREAM):
-        return f"{endpoint.label} refused a first, short request. {said}"
+        return f"Found no {api} at {endpoint.public_url}. Check the path. {error}"
+    if record.outcome is Outcome.INVALID or error.startswith(NOT_A_STREAM):
+        return f"{endpoint.label} refused a first, short request. {error}"
     return None

@@ -15,15 +15,15 @@ from firstword.tools.bench.pacing import sleep_until
 from firstword.tools.bench.plan import Point
 from firstword.tools.traffic.arrivals import Slot
 
-_LEAD_S = 0.05  # A request is written this long before it is due, outside its own timing.
-# A busy loop turns more slowly than requests fall due, so each turn must start several. To start
-# all would keep it from reading.
+_LEAD_S = 0.05  # A request's body is built this long before it is due, so that is not timed.
+# Under load, several requests fall due in one iteration of the event loop. Starting all of them at
+# once would delay the reading of chunks, and so their timestamps.
 _MOST_STARTS_AT_ONCE = 16
 _ROUND_REQUESTS_PER_USER = 10
 
 
-class Lane:
-    """One endpoint's share of a point."""
+class Sender:
+    """Sends one endpoint's requests at one level of load."""
 
     def __init__(
         self, run: int, client: Client, script: Script, on_record: Callable[[RequestRecord], None]
@@ -36,21 +36,21 @@ class Lane:
         self.most_open = 0
         self.active_s = 0.0
 
-    async def follow(self, point: Point, seed: int, start_s: float) -> None:
-        """Send each request when it is due, however many are still open."""
-        gate = asyncio.Semaphore(point.concurrency) if point.concurrency else None
-        talks: dict[int, tuple[Dialogue, asyncio.Lock]] = {}
+    async def run_open_loop(self, point: Point, seed: int, start_s: float) -> None:
+        """Open loop: send each request when it is due, however many are still open."""
+        limit = asyncio.Semaphore(point.concurrency) if point.concurrency else None
+        dialogues: dict[int, tuple[Dialogue, asyncio.Lock]] = {}
 
         async def take_turn(slot: Slot) -> None:
-            if slot.number not in talks:
+            if slot.number not in dialogues:
                 dialogue = Dialogue(self._script, slot.number, slot.conversation)
-                talks[slot.number] = dialogue, asyncio.Lock()
-            dialogue, floor = talks[slot.number]
-            due_s, must_wait = start_s + slot.due_s, floor.locked()
-            async with floor:  # A turn cannot be due before the answer that it quotes.
-                await self._send(dialogue, max(due_s, must_wait * time.perf_counter()), gate)
+                dialogues[slot.number] = dialogue, asyncio.Lock()
+            dialogue, turn_lock = dialogues[slot.number]
+            due_s, must_wait = start_s + slot.due_s, turn_lock.locked()
+            async with turn_lock:  # A turn's prompt holds the answer to the turn before.
+                await self._send(dialogue, max(due_s, must_wait * time.perf_counter()), limit)
             if dialogue.is_over:
-                del talks[slot.number]
+                del dialogues[slot.number]
 
         with self._active(start_s):
             async with asyncio.TaskGroup() as group:
@@ -65,7 +65,7 @@ class Lane:
             self.active_s = max(self.active_s, point.requests / point.rate)
 
     async def saturate(self, users: int, requests: float, until_s: float) -> int:
-        """Keep `users` requests open, with no pauses between turns. Returns how many were sent."""
+        """Closed loop: keep `users` requests open, with no pauses. Returns how many were sent."""
         sent = 0
 
         async def keep_asking() -> None:
@@ -86,17 +86,17 @@ class Lane:
         return sent
 
     async def _send(
-        self, dialogue: Dialogue, due_s: float | None, gate: asyncio.Semaphore | None
+        self, dialogue: Dialogue, due_s: float | None, limit: asyncio.Semaphore | None
     ) -> None:
         prompt = dialogue.next_prompt()
         body = self._client.encode(prompt)
         due_s = due_s or time.perf_counter()
         await sleep_until(due_s)
         lag_ms = round((time.perf_counter() - due_s) * 1000, 3)
-        async with gate or contextlib.nullcontext():
+        async with limit or contextlib.nullcontext():
             self.open += 1
             self.most_open = max(self.most_open, self.open)
-            exchange = await self._client.send(prompt, body, due_s)
+            attempt = await self._client.send(prompt, body, due_s)
             self.open -= 1
         origin = Origin(
             run=self._run,
@@ -104,9 +104,9 @@ class Lane:
             turn=dialogue.turn,
             kind=dialogue.conversation.kind,
         )
-        latency = replace(exchange.record.latency, lag_ms=lag_ms)
-        self._on_record(replace(exchange.record, origin=origin, latency=latency))
-        dialogue.hear(exchange)
+        latency = replace(attempt.record.latency, lag_ms=lag_ms)
+        self._on_record(replace(attempt.record, origin=origin, latency=latency))
+        dialogue.add_reply(attempt)
 
     @contextlib.contextmanager
     def _active(self, start_s: float) -> Iterator[None]:
@@ -116,36 +116,39 @@ class Lane:
             self.active_s += max(0, time.perf_counter() - start_s)
 
 
-async def drive(lanes: Sequence[Lane], point: Point, seed: int) -> None:
+Lane = Sender
+
+
+async def drive(senders: Sequence[Sender], point: Point, seed: int) -> None:
     if point.arrivals:
-        await _follow_together(lanes, point, seed)
+        await _run_open_loops(senders, point, seed)
     else:
-        await _take_turns(lanes, point)
+        await _take_turns(senders, point)
 
 
-async def _follow_together(lanes: Sequence[Lane], point: Point, seed: int) -> None:
-    """One schedule, shifted by a part of a gap for each endpoint so that sends do not collide."""
+async def _run_open_loops(senders: Sequence[Sender], point: Point, seed: int) -> None:
+    """All endpoints follow one schedule, offset from each other by 1 / (rate * endpoints)."""
     start_s = time.perf_counter() + 2 * _LEAD_S
-    shift_s = min(1, 1 / (point.rate or 1)) / len(lanes)
+    shift_s = min(1, 1 / (point.rate or 1)) / len(senders)
     async with asyncio.TaskGroup() as group:
-        for index, lane in enumerate(lanes):
-            group.create_task(lane.follow(point, seed, start_s + index * shift_s))
+        for index, sender in enumerate(senders):
+            group.create_task(sender.run_open_loop(point, seed, start_s + index * shift_s))
 
 
-async def _take_turns(lanes: Sequence[Lane], point: Point) -> None:
-    """In rounds, each led by another endpoint. The rest send as many as the leader did.
+async def _take_turns(senders: Sequence[Sender], point: Point) -> None:
+    """Endpoints take turns, in rounds. The first rotates, and sets how many the others send.
 
-    Side by side, the faster endpoint would get more requests, or finish early and meet other
+    Run together, the faster endpoint would get more requests, or finish early and meet other
     conditions than the slower.
     """
     users, left = point.concurrency or 1, point.requests or math.inf
     end_s = time.perf_counter() + (point.duration_s or math.inf)
-    size = math.inf if len(lanes) == 1 else 1 if users == 1 else users * _ROUND_REQUESTS_PER_USER
-    order = deque(lanes)
+    size = math.inf if len(senders) == 1 else 1 if users == 1 else users * _ROUND_REQUESTS_PER_USER
+    order = deque(senders)
     while left and (now_s := time.perf_counter()) < end_s:
         leader, *followers = order
-        sent = await leader.saturate(users, min(size, left), now_s + (end_s - now_s) / len(lanes))
-        for lane in followers:
-            await lane.saturate(users, sent, math.inf)
+        sent = await leader.saturate(users, min(size, left), now_s + (end_s - now_s) / len(senders))
+        for sender in followers:
+            await sender.saturate(users, sent, math.inf)
         left -= sent
         order.rotate(-1)

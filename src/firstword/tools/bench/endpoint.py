@@ -37,13 +37,13 @@ class Prices:
     def cost(self, tokens: TokenCounts) -> float:
         cached, prompt = tokens.cached or 0, tokens.prompt or tokens.asked_prompt or 0
         cached_price = self.input if self.cached is None else self.cached
-        reading = max(0, prompt - cached) * self.input + cached * cached_price
-        return (reading + (tokens.output or 0) * self.output) / 1e6
+        prompt_cost = max(0, prompt - cached) * self.input + cached * cached_price
+        return (prompt_cost + (tokens.output or 0) * self.output) / 1e6
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """All but `url` is found by asking the server, or not needed."""
+    """Only `url` is required. The model and the API are discovered if left out."""
 
     url: str = field(repr=False)
     name: str | None = None
@@ -86,7 +86,7 @@ def parse_url(text: str) -> URL:
 
 
 class Credentials:
-    """An endpoint's secrets, and the means to keep them out of whatever a server says back."""
+    """An endpoint's secrets, which `scrub` removes from any text that a server returns."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         url = parse_url(endpoint.url)

@@ -1,4 +1,4 @@
-"""Keeping time on an event loop, and knowing when it is not kept."""
+"""Precise timing on an event loop, and a measure of the loop's lag."""
 
 import asyncio
 import contextlib
@@ -17,10 +17,10 @@ import uvloop
 
 T = TypeVar("T")
 
-MOST_LAG_MS = 10.0  # At the 99th percentile. Past it, the tester owns up to being late.
+MOST_LAG_MS = 10.0  # At the 99th percentile. Past it, the results carry a warning.
 
 _TIMER_ERROR_S = 0.001  # The loop's timers count whole milliseconds, and fire on either side.
-_BEAT_S = 0.005
+_SAMPLE_EVERY_S = 0.005
 _ENOUGH_FILES = 1 << 20
 _FILES_IN_ADVANCE = 1 << 16
 
@@ -36,16 +36,16 @@ async def watch_lag() -> AsyncIterator["array[float]"]:
     """Yields a growing list of how long a chunk would have waited to be read, in milliseconds."""
     lags_ms = array("f")
 
-    async def beat() -> None:
+    async def sample() -> None:
         while True:
-            due_s = time.perf_counter() + _BEAT_S
-            await asyncio.sleep(_BEAT_S)
+            due_s = time.perf_counter() + _SAMPLE_EVERY_S
+            await asyncio.sleep(_SAMPLE_EVERY_S)
             late_s = time.perf_counter() - due_s
             lags_ms.append(max(0.0, late_s * 1000))
-            while (late_s := late_s - _BEAT_S) > 0:  # The beats that a long stall swallowed.
+            while (late_s := late_s - _SAMPLE_EVERY_S) > 0:  # Samples missed in a stall.
                 lags_ms.append(late_s * 1000)
 
-    task = asyncio.create_task(beat())
+    task = asyncio.create_task(sample())
     try:
         yield lags_ms
     finally:
@@ -56,7 +56,7 @@ def run_precisely(main: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """Ctrl-C cancels `main`. Inside another event loop, as in a notebook, it gets a thread."""
 
     def run() -> T:
-        with _no_collections(), asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        with _gc_disabled(), asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
             return runner.run(main())
 
     _allow_many_connections()
@@ -71,8 +71,8 @@ def run_precisely(main: Callable[[], Coroutine[Any, Any, T]]) -> T:
 
 
 @contextlib.contextmanager
-def _no_collections() -> Iterator[None]:
-    """Even a young collection stops the loop for 10 ms under load, and requests leave no cycles."""
+def _gc_disabled() -> Iterator[None]:
+    """A generation-0 collection stops the loop for 10 ms under load. Requests leave no cycles."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -92,10 +92,10 @@ def with_output_tokens(workload: Workload, tokens: int) -> Workload:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Point:
-    """One level of load. With neither a rate nor a trace's times, a request waits for the last."""
+    """One level of load. Without a rate or a trace's times, it is a closed loop."""
 
     rate: float | None = None
-    arrivals: str | None = None  # A law of `GAP_LAWS`, or "trace".
+    arrivals: str | None = None  # A key of `GAP_LAWS`, or "trace".
     concurrency: int | None = None
     requests: int | None = None
     duration_s: float | None = None
@@ -179,11 +179,6 @@ class Load:
         return Point(rate=rate, arrivals=self.arrivals, concurrency=cap, requests=requests)
 
     def _is_quick_look(self, workload: Workload) -> bool:
-        stated = (
-            self.rates,
-            self.concurrencies,
-            self.requests,
-            self.duration_s,
-            self.find_capacity,
-        )
-        return not any(stated) and workload.span_s is None
+        """Whether the user stated no load at all."""
+        limits = self.requests, self.duration_s, self.find_capacity
+        return not any((self.rates, self.concurrencies, *limits)) and workload.span_s is None

@@ -1,4 +1,4 @@
-"""Diagnosis from outside: four small experiments that take a first token apart."""
+"""Diagnosis from outside: four small experiments that break TTFT down."""
 
 import asyncio
 import itertools
@@ -26,8 +26,8 @@ from firstword.tools.traffic.workload import Part, Passage
 _SHORT_TOKENS = 48
 _LENGTH_STEPS = 5
 _BRIEF_OUTPUT_TOKENS = 2  # One token can be half a character, which is not yet output.
-_CROWD_OUTPUT_TOKENS = 16
-_CROWD_REQUESTS_PER_USER = 4
+_QUEUEING_OUTPUT_TOKENS = 16
+_QUEUEING_REQUESTS_PER_USER = 4
 _STREAM_OUTPUT_TOKENS = 96
 _KNEE_FACTOR = 2.0
 _NOISE_MS = 10.0
@@ -42,11 +42,11 @@ class ProbePlan:
     repeats: int = 3
 
     def most_spent(self, prices: Prices) -> float:
-        crowd = sum(self.crowds) * _CROWD_REQUESTS_PER_USER
+        short_requests = sum(self.user_counts) * _QUEUEING_REQUESTS_PER_USER
         parts = (
             *((tokens, _BRIEF_OUTPUT_TOKENS, self.repeats) for tokens in self.lengths),
             (self.longest_tokens, _STREAM_OUTPUT_TOKENS, 3 * self.repeats),
-            (_SHORT_TOKENS, _CROWD_OUTPUT_TOKENS, crowd),
+            (_SHORT_TOKENS, _QUEUEING_OUTPUT_TOKENS, short_requests),
         )
         return sum(
             most_spent(prices, unseen_prompts(prompt, output), [Point(requests=count)], warmup=0)
@@ -58,13 +58,13 @@ class ProbePlan:
         return [round(n) for n in np.geomspace(_SHORT_TOKENS, self.longest_tokens, _LENGTH_STEPS)]
 
     @property
-    def crowds(self) -> list[int]:
+    def user_counts(self) -> list[int]:
         return [2**power for power in range(self.most_users.bit_length())]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Reading:
-    """Medians of like requests. What starts with `server_` is the server's own account."""
+class Measurement:
+    """Medians over requests of one kind. The `server_` fields are from its own timings."""
 
     users: int = 1
     prompt_tokens: float
@@ -81,21 +81,21 @@ class Prefill:
     tokens_per_s: float | None  # Over the longest prompt. None if length made no difference.
     server_fixed_delay_ms: float | None  # A short prompt's TTFT, less the server's prefill time.
     server_tokens_per_s: float | None
-    readings: tuple[Reading, ...]
+    readings: tuple[Measurement, ...]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Cache:
     found: bool
     saved_share: float  # Of the longest prompt's TTFT, when it is sent again with a new ending.
-    first: Reading
-    repeat: Reading
+    first: Measurement
+    repeat: Measurement
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Queueing:
     knee_users: int | None  # The most at once before TTFT doubled or requests failed.
-    readings: tuple[Reading, ...]
+    readings: tuple[Measurement, ...]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -120,20 +120,21 @@ def probe(endpoint: Endpoint, plan: ProbePlan, say: Callable[[str], None]) -> Pr
     async def run() -> ProbeFindings:
         prose = load_prose(endpoint.tokenizer)
         async with connect(endpoint, _TIMEOUT_S, True, say) as client:
-            ruler = await calibrate(client, prose, with_system=False) or TokenCounter(prose)
-            experiments = _Experiments(client, ruler, plan)
+            counter = await calibrate(client, prose, with_system=False) or TokenCounter(prose)
+            experiments = _Experiments(client, counter, plan)
             say(f"{endpoint.label}: varying the prompt's length, and repeating the longest.")
             prefill, cache = await experiments.vary_length()
             say(f"{endpoint.label}: adding users.")
             queueing = await experiments.add_users()
             say(f"{endpoint.label}: sending a long prompt into a running stream.")
+            long_tokens = round(prefill.readings[-1].prompt_tokens)
             return ProbeFindings(
                 endpoint=endpoint.label,
                 model=client.printable(client.model),
                 prefill=prefill,
                 cache=cache,
                 queueing=queueing,
-                interference=await experiments.interrupt(round(prefill.readings[-1].prompt_tokens)),
+                interference=await experiments.interference(long_tokens),
             )
 
     return run_precisely(run)
@@ -142,11 +143,11 @@ def probe(endpoint: Endpoint, plan: ProbePlan, say: Callable[[str], None]) -> Pr
 @dataclass(frozen=True)
 class _Experiments:
     client: Client
-    ruler: TokenCounter
+    counter: TokenCounter
     plan: ProbePlan
 
     async def vary_length(self) -> tuple[Prefill, Cache | None]:
-        """Lengths are taken in turn, so that a server's drift falls on all of them alike."""
+        """Lengths are interleaved, so that drift in a server's speed affects all alike."""
         firsts: dict[int, list[RequestRecord]] = {tokens: [] for tokens in self.plan.lengths}
         repeats = []
         for _ in range(self.plan.repeats):
@@ -157,36 +158,36 @@ class _Experiments:
                 fitted = (tokens, salt) if records[-1].outcome is Outcome.OK else fitted
             if fitted:
                 repeats.append(await self._ask(fitted[0], _BRIEF_OUTPUT_TOKENS, fitted[1]))
-        readings = [_reading(records) for records in firsts.values() if answered(records)]
+        readings = [_measurement(records) for records in firsts.values() if answered(records)]
         if len(readings) < 2:
             cause = next(r.error for records in firsts.values() for r in records if r.error)
             raise FirstwordError(f"{self.client.endpoint.label} answered too few prompts. {cause}")
-        return _prefill(readings), _cache(readings[-1], _reading(repeats))
+        return _prefill(readings), _cache(readings[-1], _measurement(repeats))
 
     async def add_users(self) -> Queueing:
-        """Users join one by one, so that what is measured is waiting and not one burst."""
-        readings: list[Reading] = []
+        """Users start staggered, so that this measures steady queueing and not one burst."""
+        readings: list[Measurement] = []
         turn_s, now = 0.0, asyncio.get_running_loop().time
 
         async def keep_asking(delay_s: float) -> list[RequestRecord]:
             await asyncio.sleep(delay_s)
-            turns = range(_CROWD_REQUESTS_PER_USER)
-            return [await self._ask(_SHORT_TOKENS, _CROWD_OUTPUT_TOKENS) for _ in turns]
+            turns = range(_QUEUEING_REQUESTS_PER_USER)
+            return [await self._ask(_SHORT_TOKENS, _QUEUEING_OUTPUT_TOKENS) for _ in turns]
 
-        for users in self.plan.crowds:
+        for users in self.plan.user_counts:
             began_s = now()
-            crowd = await asyncio.gather(*(keep_asking(turn_s * n / users) for n in range(users)))
-            turn_s = turn_s or (now() - began_s) / _CROWD_REQUESTS_PER_USER
-            settled = [record for records in crowd for record in records[1:]]
-            readings.append(reading := _reading(settled, users))
-            bearable_ms = _KNEE_FACTOR * (readings[0].ttft_ms or 0) + _NOISE_MS
-            if reading.failed_share > 0.1 or (reading.ttft_ms or 0) >= bearable_ms:
+            by_user = await asyncio.gather(*(keep_asking(turn_s * n / users) for n in range(users)))
+            turn_s = turn_s or (now() - began_s) / _QUEUEING_REQUESTS_PER_USER
+            settled = [record for records in by_user for record in records[1:]]
+            readings.append(last := _measurement(settled, users))
+            limit_ms = _KNEE_FACTOR * (readings[0].ttft_ms or 0) + _NOISE_MS
+            if last.failed_share > 0.1 or (last.ttft_ms or 0) >= limit_ms:
                 return Queueing(knee_users=users // 2, readings=tuple(readings))
         return Queueing(knee_users=None, readings=tuple(readings))
 
-    async def interrupt(self, long_tokens: int) -> Interference | None:
+    async def interference(self, long_tokens: int) -> Interference | None:
         alone = await self._ask(_SHORT_TOKENS, _STREAM_OUTPUT_TOKENS)
-        trials = [await self._interrupt_once(long_tokens) for _ in range(self.plan.repeats)]
+        trials = [await self._interfere_once(long_tokens) for _ in range(self.plan.repeats)]
         longest_ms = _median(gap_ms for gap_ms, _ in trials)
         long_ttft_ms = _median(ttft_ms for _, ttft_ms in trials)
         if not (alone.latency.gaps_ms and longest_ms and long_ttft_ms):
@@ -200,21 +201,21 @@ class _Experiments:
             long_ttft_ms=long_ttft_ms,
         )
 
-    async def _interrupt_once(self, long_tokens: int) -> tuple[float | None, float | None]:
-        """The stream's longest gap while the long prompt was read, and that prompt's TTFT."""
-        flowing = asyncio.Event()
+    async def _interfere_once(self, long_tokens: int) -> tuple[float | None, float | None]:
+        """A decoding request's longest gap during a long prefill, and the long prompt's TTFT."""
+        decoding = asyncio.Event()
         prompt = self._prompt(_SHORT_TOKENS, _STREAM_OUTPUT_TOKENS, secrets.token_hex(8))
-        streaming = asyncio.create_task(self.client.ask(prompt, flowing.set))
-        streaming.add_done_callback(lambda _: flowing.set())
-        await flowing.wait()
+        streaming = asyncio.create_task(self.client.ask(prompt, decoding.set))
+        streaming.add_done_callback(lambda _: decoding.set())
+        await decoding.wait()
         long = await self._ask(long_tokens, _BRIEF_OUTPUT_TOKENS)
         stream = (await streaming).record
         if len(answered([long, stream])) < 2:
             return None, None
-        read_by_ms = (long.arrival_s - stream.arrival_s) * 1000 + (long.latency.ttft_ms or 0)
+        end_ms = (long.arrival_s - stream.arrival_s) * 1000 + (long.latency.ttft_ms or 0)
         gaps_ms = stream.latency.gaps_ms
         starts_ms = itertools.accumulate(gaps_ms, initial=stream.latency.ttft_ms or 0)
-        during = (gap for gap, start in zip(gaps_ms, starts_ms, strict=False) if start < read_by_ms)
+        during = (gap for gap, start in zip(gaps_ms, starts_ms, strict=False) if start < end_ms)
         return max(during, default=None), long.latency.ttft_ms
 
     async def _ask(self, tokens: int, output_tokens: int, salt: str = "") -> RequestRecord:
@@ -223,11 +224,11 @@ class _Experiments:
 
     def _prompt(self, tokens: int, output_tokens: int, salt: str) -> Prompt:
         """Prompts of one salt differ only in their last words."""
-        ruler = self.ruler
-        ending = f"\n{ruler.prose.tag('', secrets.token_hex(8))} Continue at length."
-        less_tokens = ruler.template_tokens + ruler.prose.count(ending)
+        counter = self.counter
+        ending = f"\n{counter.prose.tag('', secrets.token_hex(8))} Continue at length."
+        less_tokens = counter.template_tokens + counter.prose.count(ending)
         parts: list[Part] = [Passage(salt, tokens), ending]
-        text = ruler.prose.write(parts, salt, scale=ruler.scale, less_tokens=less_tokens)
+        text = counter.prose.write(parts, salt, scale=counter.scale, less_tokens=less_tokens)
         return Prompt([{"role": "user", "content": text}], output_tokens, True, asked_tokens=tokens)
 
 
@@ -236,10 +237,10 @@ def _median(values: Iterable[float | None]) -> float | None:
     return statistics.median(known) if known else None
 
 
-def _reading(records: Sequence[RequestRecord], users: int = 1) -> Reading:
+def _measurement(records: Sequence[RequestRecord], users: int = 1) -> Measurement:
     good = answered(records)
     timings = [record.timings for record in good if record.timings]
-    return Reading(
+    return Measurement(
         users=users,
         prompt_tokens=_median(r.tokens.prompt or r.tokens.asked_prompt for r in good) or 0,
         cached_tokens=_median(record.tokens.cached for record in good),
@@ -256,15 +257,15 @@ def _connected_ttft_ms(record: RequestRecord) -> float:
     return (latency.ttft_ms or 0) - (latency.connect_ms or 0) - (latency.tls_ms or 0)
 
 
-def _prefill(readings: Sequence[Reading]) -> Prefill:
-    tokens = [reading.prompt_tokens - (reading.cached_tokens or 0) for reading in readings]
-    times_ms = [reading.ttft_ms or 0 for reading in readings]
+def _prefill(readings: Sequence[Measurement]) -> Prefill:
+    tokens = [each.prompt_tokens - (each.cached_tokens or 0) for each in readings]
+    times_ms = [each.ttft_ms or 0 for each in readings]
     fixed_ms = _intercept(tokens, times_ms)
-    reading_ms = times_ms[-1] - fixed_ms
+    prefill_ms = times_ms[-1] - fixed_ms
     shortest_ms, longest_ms = readings[0].server_prefill_ms, readings[-1].server_prefill_ms
     return Prefill(
         fixed_delay_ms=fixed_ms,
-        tokens_per_s=tokens[-1] / reading_ms * 1000 if reading_ms > 0.05 * fixed_ms + 1 else None,
+        tokens_per_s=tokens[-1] / prefill_ms * 1000 if prefill_ms > 0.05 * fixed_ms + 1 else None,
         server_fixed_delay_ms=None if shortest_ms is None else times_ms[0] - shortest_ms,
         server_tokens_per_s=tokens[-1] / longest_ms * 1000 if longest_ms else None,
         readings=tuple(readings),
@@ -272,7 +273,7 @@ def _prefill(readings: Sequence[Reading]) -> Prefill:
 
 
 def _intercept(tokens: Sequence[float], times_ms: Sequence[float]) -> float:
-    """Of time = a + b n + c n^2. Attention makes the square, and a line would put `a` too low.
+    """`a` in the fit time = a + b n + c n^2. Without attention's n^2, `a` would come out low.
 
     Errors grow with the times, so each is weighted by its inverse. No term may be negative.
     """
@@ -284,7 +285,7 @@ def _intercept(tokens: Sequence[float], times_ms: Sequence[float]) -> float:
     return statistics.median(times_ms)
 
 
-def _cache(first: Reading, repeat: Reading) -> Cache | None:
+def _cache(first: Measurement, repeat: Measurement) -> Cache | None:
     if not (first.ttft_ms and repeat.ttft_ms):
         return None
     saved_ms = first.ttft_ms - repeat.ttft_ms

@@ -1,4 +1,4 @@
-"""A reply as it streams in: what each dialect reports, in one vocabulary."""
+"""A reply as it streams in: what each API reports, in one form."""
 
 import contextlib
 import itertools
@@ -17,7 +17,7 @@ class StreamedReply:
     stamps_s: list[float] = field(default_factory=list)  # One for each chunk of output.
     first_answer_s: float | None = None
     pieces: list[str] = field(default_factory=list)
-    reasoned_aloud: bool = False
+    streamed_reasoning: bool = False
     finished: bool = False
     error: str | None = None
     prompt_tokens: int | None = None
@@ -26,23 +26,23 @@ class StreamedReply:
     reasoning_tokens: int | None = None
     timings: ServerTimings | None = None
 
-    def say(self, text: object) -> None:
+    def add_text(self, text: object) -> None:
         if text and isinstance(text, str):
             self.pieces.append(text)
-            self.act()
+            self.add_answer_chunk()
 
-    def act(self) -> None:
-        """Part of the answer that is not text, such as a tool call."""
+    def add_answer_chunk(self) -> None:
+        """Timestamps a chunk of the answer: text, or part of a tool call."""
         self.stamps_s.append(self.now_s)
         if self.first_answer_s is None:
             self.first_answer_s = self.now_s
 
-    def think(self, text: object) -> None:
+    def add_reasoning(self, text: object) -> None:
         if text:
             self.stamps_s.append(self.now_s)
-            self.reasoned_aloud = True
+            self.streamed_reasoning = True
 
-    def count(
+    def set_usage(
         self, prompt: object, cached: object, output: object, reasoning: object = None
     ) -> None:
         self.prompt_tokens = _count(prompt, self.prompt_tokens)
@@ -53,8 +53,8 @@ class StreamedReply:
     def fail(self, error: object) -> None:
         self.error = error_message(error) or "The server sent an error with no message."
 
-    def account(self, timings: Any) -> None:
-        """Take Firstword's `timings`, or llama.cpp's. Any other is passed over."""
+    def set_timings(self, timings: Any) -> None:
+        """Take Firstword's `timings`, or llama.cpp's. Any other is ignored."""
         if not isinstance(timings, dict):
             return
         if "prompt_ms" in timings:
@@ -64,7 +64,7 @@ class StreamedReply:
                 "tpot_ms": timings.get("predicted_per_token_ms"),
             }
         with contextlib.suppress(ShapeError):
-            # The hint may quote the prompt, and a record holds no text.
+            # `cache_miss` may quote the prompt, and a record holds no text.
             self.timings = decode(ServerTimings, timings | {"cache_miss": None})
 
     def latency(self, due_s: float) -> Latency:
@@ -72,8 +72,8 @@ class StreamedReply:
             return None if time_s is None else round((time_s - due_s) * 1000, 3)
 
         stamps_s = self.stamps_s
-        unseen = 0 if self.reasoned_aloud else self.reasoning_tokens or 0
-        tokens = self.output_tokens - unseen if self.output_tokens else len(stamps_s)
+        hidden = 0 if self.streamed_reasoning else self.reasoning_tokens or 0
+        tokens = self.output_tokens - hidden if self.output_tokens else len(stamps_s)
         paced = tokens > 1 and len(stamps_s) > 1
         return Latency(
             ttft_ms=since_due_ms(stamps_s[0] if stamps_s else None),
@@ -87,7 +87,7 @@ class StreamedReply:
 
 
 def error_message(error: object) -> str:
-    """The words in an error body of any dialect."""
+    """The message in an error body of any dialect."""
     while isinstance(error, dict):
         inner = error.get("error") or error.get("message") or error.get("detail")
         if not inner:

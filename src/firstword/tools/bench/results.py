@@ -1,4 +1,4 @@
-"""What a load test leaves behind: runs of records, as they are stored and read back."""
+"""The results of a load test: runs of request records, and their file."""
 
 import errno
 import heapq
@@ -17,7 +17,7 @@ from firstword.tools.bench.endpoint import Prices
 from firstword.tools.bench.pacing import MOST_LAG_MS
 from firstword.tools.bench.plan import Point
 
-_BEARABLE_LAG_SHARE = 0.1  # Of the median TTFT.
+_TOLERATED_LAG_SHARE = 0.1  # Of the median TTFT.
 _SHOWN_CAUSES = 3
 _WORD_WITH_A_DIGIT = re.compile(r"\b[^\W\d]*\d\w*")
 
@@ -35,8 +35,19 @@ class RunStart:
     load: Point = field(default_factory=Point)
     target: Target = field(default_factory=Target)
     prices: Prices | None = None
-    group: str = ""  # Runs that shared their traffic and their time have the same.
+    group: str = ""  # Equal for runs that were interleaved on the same traffic.
     notes: tuple[str, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return f"{self.endpoint} ({self.load})"
+
+    @property
+    def title(self) -> str:
+        if self.load.rate:
+            return f"{self.endpoint}, {round(self.load.rate, 3):g} requests/s"
+        at_once = self.load.concurrency
+        return f"{self.endpoint}, {at_once} at a time" if at_once else self.endpoint
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -86,10 +97,10 @@ class Run:
 
     @property
     def tester_limited(self) -> bool:
-        """A lag that is small beside the times measured blurs them, and does not make them."""
+        """Whether p99 lag > max(10 ms, median TTFT / 10), or the tester ran out of files."""
         ttft_ms, lag_ms = self.summary.latencies.ttft_ms, self.end.lag_p99_ms if self.end else 0
-        bearable_ms = max(MOST_LAG_MS, _BEARABLE_LAG_SHARE * ttft_ms["p50"] if ttft_ms else 0)
-        return lag_ms > bearable_ms or self._ran_out_of_files
+        tolerated_ms = max(MOST_LAG_MS, _TOLERATED_LAG_SHARE * ttft_ms["p50"] if ttft_ms else 0)
+        return lag_ms > tolerated_ms or self._ran_out_of_files
 
     @property
     def cost_per_request(self) -> float | None:
@@ -101,7 +112,7 @@ class Run:
 
     @cached_property
     def warnings(self) -> list[str]:
-        summary, found = self.summary, list(self._of_the_tester())
+        summary, found = self.summary, list(self._tester_warnings())
         if self.end and self.end.interrupted:
             found.append(f"Interrupted. Open requests left out: {self.end.unfinished:,}.")
         elif not self.end and self.start.group:
@@ -124,7 +135,7 @@ class Run:
         cause = os.strerror(errno.EMFILE)
         return any(record.error.startswith(cause) for record in self.records)
 
-    def _of_the_tester(self) -> Iterator[str]:
+    def _tester_warnings(self) -> Iterator[str]:
         limit = "The load tester, not the server, was the limit"
         if self._ran_out_of_files:
             yield f"{limit}: it ran out of open files. Raise `ulimit -n`, or lower the load."
@@ -166,8 +177,7 @@ class Results:
         """From the files of load tests, or from a server's request log."""
         results = cls()
         for path in map(Path, paths):
-            runs = results._read_file(path)
-            if not any(run.records for run in runs):
+            if not any(run.records for run in results._read_file(path)):
                 raise FirstwordError(f"{path} holds no requests.")
         return results
 

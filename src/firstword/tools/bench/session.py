@@ -17,7 +17,7 @@ from firstword.tools.bench.capacity import CapacitySearch
 from firstword.tools.bench.client import Client
 from firstword.tools.bench.dialogue import Dialogue, Script
 from firstword.tools.bench.discovery import connect
-from firstword.tools.bench.driver import Lane, drive
+from firstword.tools.bench.driver import Sender, drive
 from firstword.tools.bench.endpoint import Credentials, Endpoint
 from firstword.tools.bench.pacing import run_precisely, watch_lag
 from firstword.tools.bench.plan import Load, Point, Traffic, with_output_tokens
@@ -32,13 +32,13 @@ _REFRESH_S = 0.5
 
 
 class Observer:
-    """Hears how a load test is going. This one keeps it to itself."""
+    """Receives a load test's progress. This base class ignores it."""
 
     def say(self, line: str) -> None:
         pass
 
     def show(self, runs: Sequence[Run], open_requests: Sequence[int]) -> None:
-        """Called twice a second, on the loop that is timing. With no runs when a point ends."""
+        """Called twice a second on the timing loop, and once with no runs when a point ends."""
 
 
 def bench(
@@ -58,9 +58,11 @@ def bench(
 
 
 @dataclass(frozen=True)
-class _Subject:
+class _Prepared:
+    """An endpoint that is connected and calibrated."""
+
     client: Client
-    ruler: TokenCounter
+    counter: TokenCounter
     notes: tuple[str, ...]
 
 
@@ -84,7 +86,7 @@ class Session:
         """For each endpoint that has prices."""
         points = self.points
         if self.load.find_capacity:
-            points = [self._step(rate) for rate in self._search().dearest_rates()]
+            points = [self._step(rate) for rate in self._search().costliest_rates()]
         return {
             endpoint.label: most_spent(endpoint.prices, self.workload, points, self.load.warmup)
             for endpoint in self.endpoints
@@ -108,61 +110,58 @@ class Session:
 
     async def _run(self, out: Path | None) -> None:
         async with contextlib.AsyncExitStack() as stack:
-            timeout_s, forces = (
-                self.load.request_timeout_s(self.workload),
-                self.workload.forces_output,
-            )
+            timeout_s = self.load.request_timeout_s(self.workload)
+            forces = self.workload.forces_output
             clients = [
                 await stack.enter_async_context(connect(each, timeout_s, forces, self.observer.say))
                 for each in self.endpoints
             ]
             if out:
                 self._writer = stack.enter_context(RecordWriter(out, append=False))
-            subjects = await self._prepare(clients)
+            endpoints = await self._prepare(clients)
             if self.load.find_capacity:
-                await self._find_capacities(subjects)
+                await self._find_capacities(endpoints)
             else:
                 for point in self.points:
-                    await self._run_point(subjects, point)
+                    await self._run_point(endpoints, point)
 
-    async def _prepare(self, clients: Sequence[Client]) -> list[_Subject]:
-        subjects: list[_Subject] = []
+    async def _prepare(self, clients: Sequence[Client]) -> list[_Prepared]:
+        endpoints: list[_Prepared] = []
         for client in clients:
             name, model = client.endpoint.label, client.printable(client.model)
             self.observer.say(f"{name}: {model}, by the {client.dialect.name} API. Warming up.")
-            subjects.append(await self._measure_up(client))
+            endpoints.append(await self._calibrate(client))
             brief = with_output_tokens(self.workload, _WARMUP_OUTPUT_TOKENS)
-            script = Script(brief, subjects[-1].ruler, secrets.token_hex(8))
+            script = Script(brief, endpoints[-1].counter, secrets.token_hex(8))
             if self.traffic.salted:  # Unsalted, it would fill the cache for the run.
-                await Lane(0, client, script, lambda _: None).saturate(
-                    1, self.load.warmup, math.inf
-                )
-        return subjects
+                sender = Sender(0, client, script, lambda _: None)
+                await sender.saturate(1, self.load.warmup, math.inf)
+        return endpoints
 
-    async def _measure_up(self, client: Client) -> _Subject:
+    async def _calibrate(self, client: Client) -> _Prepared:
         name, notes = client.endpoint.label, list(self.workload.notes)
-        prose, ruler = load_prose(client.endpoint.tokenizer), None
+        prose, counter = load_prose(client.endpoint.tokenizer), None
         if self.workload.sized:
-            ruler = await calibrate(client, prose, with_system=bool(self.workload.shared))
-            if not ruler and not client.endpoint.tokenizer:
+            counter = await calibrate(client, prose, with_system=bool(self.workload.shared))
+            if not counter and not client.endpoint.tokenizer:
                 notes.append(f"{name} gave no token counts, so prompt lengths are guessed.")
         if {"ignore_eos", "min_tokens"} <= client.refused:
             notes.append(f"{name} does not let output lengths be forced, so they are only limits.")
-        return _Subject(client, ruler or TokenCounter(prose), tuple(notes))
+        return _Prepared(client, counter or TokenCounter(prose), tuple(notes))
 
-    async def _find_capacities(self, subjects: Sequence[_Subject]) -> None:
+    async def _find_capacities(self, endpoints: Sequence[_Prepared]) -> None:
         """Endpoints take their steps in turn."""
-        searches = [(subject, self._search()) for subject in subjects]
+        searches = [(endpoint, self._search()) for endpoint in endpoints]
         try:
             while steps := [(*each, rate) for each in searches if (rate := each[1].next_rate())]:
-                for subject, search, rate in steps:
-                    [run] = await self._run_point([subject], self._step(rate))
+                for endpoint, search, rate in steps:
+                    [run] = await self._run_point([endpoint], self._step(rate))
                     passed = (run.summary.on_target or 0) >= self.load.share
                     search.learn(rate, passed=passed, tester_limited=run.tester_limited)
         finally:
-            for subject, search in searches:
+            for prepared, search in searches:
                 capacity = Capacity(
-                    endpoint=subject.client.endpoint.label,
+                    endpoint=prepared.client.endpoint.label,
                     share=self.load.share,
                     rate=search.passed_rate,
                     failed_rate=search.failed_rate,
@@ -179,24 +178,24 @@ class Session:
             rate, next(iter(self.load.concurrencies), None), _LEAST_STEP_REQUESTS
         )
 
-    async def _run_point(self, subjects: Sequence[_Subject], point: Point) -> list[Run]:
-        # A trace states tokens, so it is cut for each tokenizer. Other traffic is one text for all.
-        rulers = [(each if self.traffic.trace else subjects[0]).ruler for each in subjects]
-        scripts = [Script(self.workload, ruler, secrets.token_hex(8)) for ruler in rulers]
-        for subject, script in zip(subjects, scripts, strict=True):
-            await self._prime(subject.client, script)
+    async def _run_point(self, endpoints: Sequence[_Prepared], point: Point) -> list[Run]:
+        # A trace is cut to its lengths for each tokenizer. Other traffic is the same text for all.
+        counters = [(each if self.traffic.trace else endpoints[0]).counter for each in endpoints]
+        scripts = [Script(self.workload, counter, secrets.token_hex(8)) for counter in counters]
+        for endpoint, script in zip(endpoints, scripts, strict=True):
+            await self._prime(endpoint.client, script)
         group = secrets.token_hex(4)
-        runs = [self._start_run(subject, point, group) for subject in subjects]
-        lanes = [self._lane(*each) for each in zip(runs, subjects, scripts, strict=True)]
-        showing, interrupted = asyncio.create_task(self._keep_showing(runs, lanes)), True
+        runs = [self._start_run(endpoint, point, group) for endpoint in endpoints]
+        senders = [self._sender(*each) for each in zip(runs, endpoints, scripts, strict=True)]
+        showing, interrupted = asyncio.create_task(self._keep_showing(runs, senders)), True
         async with watch_lag() as lags_ms:
             try:
-                await drive(lanes, point, self.traffic.seed)
+                await drive(senders, point, self.traffic.seed)
                 interrupted = False
             finally:
                 showing.cancel()
-                for run, lane in zip(runs, lanes, strict=True):
-                    self._end_run(run, lane, lags_ms, interrupted=interrupted)
+                for run, sender in zip(runs, senders, strict=True):
+                    self._end_run(run, sender, lags_ms, interrupted=interrupted)
                 self.observer.show([], [])
         return runs
 
@@ -204,7 +203,7 @@ class Session:
         for primer in script.workload.primers if self.load.warmup else ():
             await client.ask(Dialogue(script, 0, primer).next_prompt())
 
-    def _lane(self, run: Run, subject: _Subject, script: Script) -> Lane:
+    def _sender(self, run: Run, endpoint: _Prepared, script: Script) -> Sender:
         misses_left = (run.start.load.requests or 0) * (1 - self.load.share) + 1e-9
 
         def on_record(record: RequestRecord) -> None:
@@ -213,13 +212,13 @@ class Session:
             self._write(record)
             if self.load.find_capacity:  # A step that can no longer pass need not go on.
                 misses_left -= not self.target.met_by(record)
-                lane.stopped = misses_left < 0
+                sender.stopped = misses_left < 0
 
-        lane = Lane(run.start.number, subject.client, script, on_record)
-        return lane
+        sender = Sender(run.start.number, endpoint.client, script, on_record)
+        return sender
 
-    def _start_run(self, subject: _Subject, point: Point, group: str) -> Run:
-        client = subject.client
+    def _start_run(self, endpoint: _Prepared, point: Point, group: str) -> Run:
+        client = endpoint.client
         start = RunStart(
             number=len(self._results.runs),
             endpoint=client.endpoint.label,
@@ -231,30 +230,30 @@ class Session:
             target=self.target,
             prices=client.endpoint.prices,
             group=group,
-            notes=subject.notes,
+            notes=endpoint.notes,
         )
         self._results.runs.append(run := Run(start))
         self._write(start)
         return run
 
     def _end_run(
-        self, run: Run, lane: Lane, lags_ms: Sequence[float], *, interrupted: bool
+        self, run: Run, sender: Sender, lags_ms: Sequence[float], *, interrupted: bool
     ) -> None:
         late_sends_ms = [record.latency.lag_ms or 0 for record in run.records]
         lag_ms = max(np.percentile(each or [0], 99) for each in (lags_ms, late_sends_ms))
         run.end = RunEnd(
             number=run.start.number,
-            duration_s=round(lane.active_s, 6),
+            duration_s=round(sender.active_s, 6),
             lag_p99_ms=round(float(lag_ms), 3),
-            most_open=lane.most_open,
-            unfinished=lane.open,
+            most_open=sender.most_open,
+            unfinished=sender.open,
             interrupted=interrupted,
         )
         self._write(run.end)
 
-    async def _keep_showing(self, runs: Sequence[Run], lanes: Sequence[Lane]) -> None:
+    async def _keep_showing(self, runs: Sequence[Run], senders: Sequence[Sender]) -> None:
         while True:
-            self.observer.show(runs, [lane.open for lane in lanes])
+            self.observer.show(runs, [sender.open for sender in senders])
             await asyncio.sleep(_REFRESH_S)
 
     def _write(self, entry: Entry) -> None:

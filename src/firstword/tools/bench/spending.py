@@ -10,7 +10,7 @@ from firstword.tools.bench.plan import Point
 from firstword.tools.bench.token_counter import SAMPLE_TOKENS
 from firstword.tools.traffic.workload import PlannedConversation, PlannedMessage, Workload
 
-_PROSE_MARGIN = 1.25  # For a server that counts our prose otherwise than we do.
+_PROSE_MARGIN = 1.25  # For a server that counts more tokens in our prose than we do.
 _TEMPLATE_TOKENS = 100
 _MARKER_TOKENS = 8
 _LEAST_OUTPUT_TOKENS = 16  # Some APIs take no lower limit.
@@ -23,7 +23,7 @@ def most_spent(prices: Prices, workload: Workload, points: Sequence[Point], warm
     counts = [_most_requests(workload, point) for point in points]
     setup = _cost(prices, 3 * SAMPLE_TOKENS, 0) + _SETUP_REQUESTS * _cost(prices, 0, 0)
     priming = sum(_cost(prices, _most_tokens(message), 0) for message in workload.shared)
-    runs = sum(_dearest(prices, workload, count) for count in (*counts, warmup))
+    runs = sum(_costliest(prices, workload, count) for count in (*counts, warmup))
     return setup + len(points) * priming + runs
 
 
@@ -33,13 +33,13 @@ def _most_requests(workload: Workload, point: Point) -> int:
     return point.requests or 0
 
 
-def _dearest(prices: Prices, workload: Workload, requests: int) -> float:
-    """Whichever turns get sent, they come from the first `requests` conversations."""
+def _costliest(prices: Prices, workload: Workload, requests: int) -> float:
+    """The sum of the `requests` costliest turns of the first `requests` conversations."""
     looked_at = min(requests, max(workload.requests or 0, _SAMPLED_CONVERSATIONS))
     conversations = itertools.islice(workload.conversations(), looked_at)
     costs = (cost for each in conversations for cost in _turn_costs(prices, each))
-    dearest = heapq.nlargest(looked_at, costs)
-    return sum(dearest) + (requests - looked_at) * max(dearest, default=0)
+    costliest = heapq.nlargest(looked_at, costs)
+    return sum(costliest) + (requests - looked_at) * max(costliest, default=0)
 
 
 def _turn_costs(prices: Prices, conversation: PlannedConversation) -> Iterator[float]:
@@ -60,5 +60,5 @@ def _most_tokens(message: PlannedMessage) -> float:
 
 
 def _cost(prices: Prices, prompt_tokens: float, output_tokens: int) -> float:
-    reading = (prompt_tokens + _TEMPLATE_TOKENS) * max(prices.input, prices.cached or 0)
-    return (reading + max(output_tokens, _LEAST_OUTPUT_TOKENS) * prices.output) / 1e6
+    prompt_cost = (prompt_tokens + _TEMPLATE_TOKENS) * max(prices.input, prices.cached or 0)
+    return (prompt_cost + max(output_tokens, _LEAST_OUTPUT_TOKENS) * prices.output) / 1e6

@@ -1,4 +1,4 @@
-"""An HTTP response read as a model's stream, and judged when it ends."""
+"""Decodes an HTTP response as a model's stream, and classifies how it ended."""
 
 import http
 import time
@@ -9,7 +9,7 @@ import orjson
 from firstword.records.record import Outcome
 from firstword.tools.bench.connection import HttpResponse
 from firstword.tools.bench.dialects import Dialect
-from firstword.tools.bench.envelope import Envelope
+from firstword.tools.bench.event_template import EventTemplate
 from firstword.tools.bench.reply import StreamedReply, error_message
 from firstword.tools.bench.sse import EventParser
 
@@ -17,7 +17,7 @@ NOT_A_STREAM = "The reply is not a stream"
 
 _REJECTIONS = (429, 503, 529)
 _MOST_ERROR_BYTES = 1 << 16
-_ENVELOPE_TRIES = 8  # In a row. Some servers number or pad each event, so that no two are alike.
+_TEMPLATE_TRIES = 8  # In a row. Some servers number or pad each event, so that no two are alike.
 
 
 class StreamDecoder(HttpResponse):
@@ -27,19 +27,19 @@ class StreamDecoder(HttpResponse):
         self._dialect, self._on_output = dialect, on_output
         self._parser = EventParser()
         self._over = False
-        self._envelope: Envelope | None = None
-        self._tries_left = _ENVELOPE_TRIES
+        self._template: EventTemplate | None = None
+        self._tries_left = _TEMPLATE_TRIES
 
-    def take(self, piece: bytes) -> bool:
+    def feed(self, piece: bytes) -> bool:
         reply = self.reply
         reply.now_s = now_s = time.perf_counter()
-        if self._envelope and (text := self._envelope.open(piece)):
+        if self._template and (text := self._template.match(piece)):
             reply.pieces.append(text)
             reply.stamps_s.append(now_s)
-            self._tries_left = _ENVELOPE_TRIES
+            self._tries_left = _TEMPLATE_TRIES
             return False
         if self.status != 200:
-            return super().take(piece) or len(self.body) > _MOST_ERROR_BYTES
+            return super().feed(piece) or len(self.body) > _MOST_ERROR_BYTES
         self._parse(piece)
         if self._on_output and reply.stamps_s:
             self._on_output()
@@ -49,7 +49,7 @@ class StreamDecoder(HttpResponse):
         """For a response that arrived whole."""
         reply, status = self.reply, self.status or 0
         if status != 200:
-            reply.error = f"HTTP {status}: {_words_in(self.body) or _phrase(status)}"
+            reply.error = f"HTTP {status}: {_message_in(self.body) or _phrase(status)}"
             if status in _REJECTIONS:
                 return Outcome.REJECTED
             return Outcome.SERVER_ERROR if status >= 500 else Outcome.INVALID
@@ -66,37 +66,28 @@ class StreamDecoder(HttpResponse):
         return Outcome.OK
 
     def broken(self, cause: str, *, timed_out: bool) -> Outcome:
-        """What a server had already said stands, whatever then became of the connection."""
+        """For a failed connection. An error or a finish that had already arrived takes priority."""
         if self.status not in (None, 200) or self.reply.finished or self.reply.error:
             return self.ended()
-        self.reply.error = (
-            f"The stream broke off. {cause}" if self.status and not timed_out else cause
-        )
-        return (
-            Outcome.TIMEOUT
-            if timed_out
-            else Outcome.TRUNCATED
-            if self.status
-            else Outcome.CONNECTION
-        )
+        if timed_out or not self.status:
+            self.reply.error = cause
+            return Outcome.TIMEOUT if timed_out else Outcome.CONNECTION
+        self.reply.error = f"The stream broke off. {cause}"
+        return Outcome.TRUNCATED
 
     def _parse(self, piece: bytes) -> None:
-        """A piece that is one whole event, whose only output is text, lends its envelope."""
+        """The slow path. A piece that is exactly one event of text becomes the next template."""
         reply, was_whole = self.reply, not self._parser.unparsed
         texts, outputs = len(reply.pieces), len(reply.stamps_s)
         for name, data in (events := self._parser.feed(piece)):
             if not self._over:
                 self._read(name, data)
-        self._envelope = None
-        said_one = len(reply.pieces) - texts == len(reply.stamps_s) - outputs == len(events) == 1
-        if (
-            said_one
-            and was_whole
-            and self._tries_left
-            and not (self._parser.unparsed or self._over)
-        ):
+        self._template = None
+        one_text = len(reply.pieces) - texts == len(reply.stamps_s) - outputs == len(events) == 1
+        is_whole = was_whole and not self._parser.unparsed
+        if one_text and is_whole and self._tries_left and not self._over:
             self._tries_left -= 1
-            self._envelope = Envelope.around(reply.pieces[-1], piece)
+            self._template = EventTemplate.of(reply.pieces[-1], piece)
 
     def _read(self, name: bytes, data: bytes) -> None:
         reply = self.reply
@@ -105,17 +96,17 @@ class StreamDecoder(HttpResponse):
             if name == b"error" or event.get("error") or event.get("type") == "error":
                 reply.fail(event)
             else:
-                self._dialect.read(event, reply)
+                self._dialect.read_event(event, reply)
                 if "timings" in event:
-                    reply.account(event["timings"])
+                    reply.set_timings(event["timings"])
         except (ValueError, AttributeError, TypeError, KeyError):
             if data.strip() == b"[DONE]":
                 reply.finished = self._over = True
             elif name == b"error":
-                reply.fail(_words_in(data))
+                reply.fail(_message_in(data))
             elif data.strip() and name != b"ping":
-                said = data.decode(errors="replace")
-                reply.fail(f"An event is not of the {self._dialect.name} API: {said}")
+                text = data.decode(errors="replace")
+                reply.fail(f"An event is not of the {self._dialect.name} API: {text}")
         if reply.error or (reply.finished and not self._dialect.says_done):
             self._over = True
 
@@ -125,10 +116,12 @@ class StreamDecoder(HttpResponse):
             if last[1].rstrip().endswith((b"}", b"]")):  # Or else it was cut off.
                 self._read(*last)
         elif not (self.reply.finished or self.reply.stamps_s or "event-stream" in content_type):
-            self.reply.fail(f"{NOT_A_STREAM} ({content_type}): {_words_in(self._parser.unparsed)}")
+            self.reply.fail(
+                f"{NOT_A_STREAM} ({content_type}): {_message_in(self._parser.unparsed)}"
+            )
 
 
-def _words_in(body: bytes | bytearray) -> str:
+def _message_in(body: bytes | bytearray) -> str:
     try:
         return error_message(orjson.loads(body))
     except ValueError:

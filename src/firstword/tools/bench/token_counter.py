@@ -53,19 +53,19 @@ async def calibrate(client: Client, prose: Prose, *, with_system: bool) -> Token
     tag = prose.tag("short", salt)
     if not (short := await _count(client, user=tag)):
         return None
-    ruler = TokenCounter(prose)
+    counter = TokenCounter(prose)
     for tokens in () if client.endpoint.tokenizer else (SAMPLE_TOKENS, _SHORT_SAMPLE_TOKENS):
         pieces = [Passage(f"sample {n}", tokens / _SAMPLE_PIECES) for n in range(_SAMPLE_PIECES)]
         sample = prose.write(pieces, salt)
         if long := await _count(client, user=sample):
             if long <= short:
                 return None
-            ruler = TokenCounter(prose, (long - short) / (prose.count(sample) - prose.count(tag)))
+            counter = TokenCounter(prose, (long - short) / (prose.count(sample) - prose.count(tag)))
             break
-    tag_tokens = prose.count(tag) * ruler.scale
+    tag_tokens = prose.count(tag) * counter.scale
     both = await _count(client, system=tag, user=tag) if with_system else None
     return replace(
-        ruler,
+        counter,
         template_tokens=short - tag_tokens,
         system_template_tokens=both - 2 * tag_tokens if both else short - tag_tokens,
     )

@@ -1,4 +1,4 @@
-"""A partner behind any OpenAI-compatible URL."""
+"""Chat with a model behind any OpenAI-compatible URL."""
 
 import json
 from collections.abc import Generator, Iterator

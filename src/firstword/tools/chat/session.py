@@ -23,10 +23,10 @@ class Counts:
     output_tokens: int
 
 
-Partner = Callable[[Messages], Generator[str | Counts, None, None]]
+Responder = Callable[[Messages], Generator[str | Counts, None, None]]
 
 
-def converse(partner: Partner, system: str | None) -> None:
+def converse(respond: Responder, system: str | None) -> None:
     opening = [{"role": "system", "content": system}] if system else []
     messages = opening
     for line in _lines():
@@ -35,7 +35,7 @@ def converse(partner: Partner, system: str | None) -> None:
             continue
         asked = [*messages, {"role": "user", "content": line}]
         try:
-            messages = [*asked, {"role": "assistant", "content": _answer(partner, asked)}]
+            messages = [*asked, {"role": "assistant", "content": _answer(respond, asked)}]
         except (InvalidRequest, Overloaded) as error:
             typer.secho(f"{_CONTROL.sub('', str(error))} /new starts afresh.", fg="red", err=True)
 
@@ -53,9 +53,9 @@ def _lines() -> Iterator[str]:
         typer.echo()
 
 
-def _answer(partner: Partner, messages: Messages) -> str:
+def _answer(respond: Responder, messages: Messages) -> str:
     began_s, text, stamps_s, counts = perf_counter(), "", [], None
-    with suppress(KeyboardInterrupt), closing(partner(messages)) as pieces:
+    with suppress(KeyboardInterrupt), closing(respond(messages)) as pieces:
         for piece in pieces:
             if isinstance(piece, Counts):
                 counts = piece

@@ -1,24 +1,24 @@
 """Where the time of a run's typical and slowest requests went."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from firstword.records.percentiles import nearest_rank
+from firstword.records.percentiles import nearest_rank, quantile
 from firstword.records.record import Outcome, RequestRecord
 from firstword.records.summary import answered
+from firstword.tools.bench.results import Run
 from firstword.tools.explain.figures import duration
 from firstword.tools.explain.phases import Phase, Split, new_tokens, split
 from firstword.tools.explain.remedies import Remedy, remedies
-from firstword.tools.explain.runs import LoggedRun
 
 _ENOUGH_FOR_A_TAIL = 20
 
 
 @dataclass(frozen=True, slots=True)
 class Band:
-    """Averages over requests of like speed, so that no one request's luck decides the account."""
+    """Means over the requests in a range of TTFT percentiles, which are steadier than one."""
 
     requests: int
     ttft_ms: float
@@ -43,7 +43,7 @@ class Diagnosis:
     notes: list[str]
 
 
-def diagnose(run: LoggedRun) -> Diagnosis:
+def diagnose(run: Run) -> Diagnosis:
     good = [record for record in answered(run.records) if record.latency.ttft_ms is not None]
     ordered = sorted(split(good), key=lambda each: each.ttft_ms)
 
@@ -52,9 +52,9 @@ def diagnose(run: LoggedRun) -> Diagnosis:
 
     middle = between(0.45, 0.55) if len(good) >= _ENOUGH_FOR_A_TAIL else between(0.5, 0.5)
     return Diagnosis(
-        name=run.name,
+        name=run.start.title,
         requests=len(run.records),
-        on_target=fmean(map(run.target.met_by, run.records)),
+        on_target=fmean(map(run.start.target.met_by, run.records)),
         ttft_p50_ms=between(0.5, 1)[0].ttft_ms if good else None,
         ttft_p95_ms=between(0.95, 1)[0].ttft_ms if good else None,
         median=_band(middle) if good else None,
@@ -83,27 +83,21 @@ def _after_first_ms(record: RequestRecord, moment_ms: float | None) -> float:
     return max(0.0, (moment_ms or 0) - (record.latency.ttft_ms or 0))
 
 
-def _median(values: Iterable[float]) -> float:
-    ordered = sorted(values)
-    return ordered[nearest_rank(len(ordered), 0.5)] if ordered else 0.0
-
-
-def _notes(run: LoggedRun, good: Sequence[RequestRecord], splits: Sequence[Split]) -> Iterator[str]:
+def _notes(run: Run, good: Sequence[RequestRecord], splits: Sequence[Split]) -> Iterator[str]:
     failures = Counter(record.outcome for record in run.records if record.outcome is not Outcome.OK)
     if failures:
         kinds = ", ".join(f"{n:,} {kind.replace('_', ' ')}" for kind, n in failures.most_common())
         load = " Rejections mean more load than it can take." * (Outcome.REJECTED in failures)
         yield f"Not answered, and left out of the times: {kinds}.{load}"
-    if (
-        tpot_ms := _median(r.latency.tpot_ms for r in good if r.latency.tpot_ms)
-    ) > run.target.tpot_ms:
+    tpot_ms = quantile((r.latency.tpot_ms for r in good if r.latency.tpot_ms), 0.5)
+    if tpot_ms > run.start.target.tpot_ms:
         yield (
             f"The stream is slow too: {duration(tpot_ms)} a token, against a target of "
-            f"{duration(run.target.tpot_ms)}. Fewer streams at once, a smaller model or "
+            f"{duration(run.start.target.tpot_ms)}. Fewer streams at once, a smaller model or "
             "speculation would help."
         )
-    if (thought_ms := _median(_after_first_ms(r, r.latency.first_answer_ms) for r in good)) > 0:
-        yield f"Reasoning holds the answer back for {duration(thought_ms)} after the first token."
+    if delay_ms := quantile((_after_first_ms(r, r.latency.first_answer_ms) for r in good), 0.5):
+        yield f"Reasoning holds the answer back for {duration(delay_ms)} after the first token."
     if any(each.inferred for each in splits):
         yield (
             "This server does not account for all its time, so the split is inferred from its "

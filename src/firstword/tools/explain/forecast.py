@@ -15,7 +15,7 @@ _MOST_DRAFTS = 8
 class Scenario:
     prompt_tokens: int
     output_tokens: int
-    batch: int = 1  # Replies that stream at once.
+    batch: int = 1  # Requests that decode together.
     cached: float = 0.0
     queue_ms: float = 0.0
     acceptance: float = 0.6  # The chance that a drafted token is right, if those before it were.
@@ -42,7 +42,7 @@ class Speculation:
 
 
 @dataclass(frozen=True, slots=True)
-class Economy:
+class ServingCost:
     """With the batch always full."""
 
     hourly_price: float
@@ -59,9 +59,7 @@ class Forecast:
 
     @property
     def prefill(self) -> StepTime:
-        """Of one prompt. The last token is always computed, since a cache keeps no logits."""
-        tokens = self.scenario.prompt_tokens
-        return self.roofline.step(min(round(tokens * self.scenario.cached), tokens - 1), tokens)
+        return self._prefill(batch=1)
 
     @property
     def decode(self) -> StepTime:
@@ -80,9 +78,7 @@ class Forecast:
     @property
     def burst_ttft_ms(self) -> float:
         """For the last of the batch, if all arrive at once."""
-        case = self.scenario
-        start = min(round(case.prompt_tokens * case.cached), case.prompt_tokens - 1)
-        return case.queue_ms + self.roofline.step(start, case.prompt_tokens, batch=case.batch).ms
+        return self.scenario.queue_ms + self._prefill(self.scenario.batch).ms
 
     @property
     def ttft_ms_by_cached_share(self) -> dict[float, float]:
@@ -119,12 +115,12 @@ class Forecast:
         return Speculation(acceptance, best, token_ms(best), token_ms(0) / token_ms(best))
 
     @property
-    def economy(self) -> Economy:
+    def cost(self) -> ServingCost:
         case = self.scenario
         price_per_ms = case.hourly_price * self.roofline.hardware.devices / 3.6e6
         token_ms = self.decode.ms / case.batch
         request_ms = self.prefill.ms + (case.output_tokens - 1) * token_ms
-        return Economy(
+        return ServingCost(
             hourly_price=case.hourly_price,
             output_tokens_per_s=1000 * case.output_tokens / request_ms,
             per_request=price_per_ms * request_ms,
@@ -153,11 +149,17 @@ class Forecast:
             "memory": asdict(self.memory),
             "caching": [{"cached": share, "ttft_ms": ttft_ms} for share, ttft_ms in shares],
             "speculation": asdict(self.speculation),
-            "cost": asdict(self.economy),
+            "cost": asdict(self.cost),
             "notes": self.notes,
         }
 
+    def _prefill(self, batch: int) -> StepTime:
+        """The last token is always computed, since a cache keeps no logits."""
+        tokens = self.scenario.prompt_tokens
+        cached = min(round(tokens * self.scenario.cached), tokens - 1)
+        return self.roofline.step(cached, tokens, batch=batch)
+
     def _step(self, tokens: int) -> StepTime:
-        """Halfway through the replies."""
+        """A decode step of `tokens` for each request, halfway through the replies."""
         start = self.scenario.prompt_tokens + self.scenario.output_tokens // 2
         return self.roofline.step(start, start + tokens, batch=self.scenario.batch, sampled=tokens)

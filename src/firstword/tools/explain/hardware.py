@@ -29,13 +29,13 @@ _SPELLINGS = {"fp32": "f32", "float32": "f32", "fp16": "f16", "float16": "f16", 
 class Hardware:
     title: str
     precision: str
-    flops: float  # A second, in multiplying by weights.
+    flops: float  # FLOP/s, in the weights' matrix products.
     attention_flops: float
     bytes_per_s: float
     kv_bytes_per_s: float
     memory_bytes: float
     weight_bytes: float  # For one weight.
-    overlap: float = math.inf  # Of reading and multiplying: 1 for none at all.
+    overlap: float = math.inf  # Of memory traffic and compute: 1 for none. See `together_s`.
     devices: int = 1
     measured: bool = False  # Or else these are peaks, and the times from them are bounds.
     source: str = ""
@@ -55,7 +55,7 @@ def precision_named(text: str) -> str:
 
 
 def from_catalogue(name: str, precision: str = "bf16", devices: int = 1) -> Hardware:
-    """Several devices split every layer, and are taken to lose nothing in talking to each other."""
+    """Several devices use tensor parallelism, and communication is assumed to be free."""
     known = catalogue()
     if not (device := known.get(name.strip().lower())):
         raise FirstwordError(f"There is no hardware {name!r}. Use {', '.join(known)} or {HERE}.")

@@ -6,22 +6,24 @@ import tomllib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib import resources
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from firstword.errors import FirstwordError
-from firstword.records.percentiles import nearest_rank
+from firstword.records.percentiles import nearest_rank, quantile
 from firstword.records.summary import answered
 from firstword.tools.explain.figures import parse_number
-from firstword.tools.explain.runs import LoggedRun
+
+if TYPE_CHECKING:
+    from firstword.tools.bench.results import Run
 
 SLOWEST_RATE, FASTEST_RATE = 5, 800
 MOST_TOKENS = 20_000
 
-_BORDER = "·"
+_TOKEN_SEPARATOR = "·"
 
 
 class SampleText(NamedTuple):
-    kind: str  # answer, thought, call, or result: what a tool said, which is not streamed.
+    kind: str  # answer, thought, call, or result (a tool's, which comes whole).
     tokens: list[str]
     takes_ms: float
 
@@ -35,7 +37,7 @@ class TimedToken(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Pace:
     wait_ms: float  # Before the first token of each turn.
-    gaps_ms: tuple[float, ...]  # Before each later token, round and round.
+    gaps_ms: tuple[float, ...]  # Before each later token, repeated as needed.
     name: str = ""
 
     @classmethod
@@ -43,10 +45,10 @@ class Pace:
         return cls(wait_ms, (1000 / rate,))
 
     @classmethod
-    def replaying(cls, run: LoggedRun) -> Self | None:
-        """The median wait, and then the very bursts and stalls of the stream of median pace."""
+    def replaying(cls, run: "Run") -> Self | None:
+        """The median TTFT, and then the recorded gaps of the reply with the median TPOT."""
         good = answered(run.records)
-        waits_ms = sorted(r.latency.ttft_ms for r in good if r.latency.ttft_ms is not None)
+        waits_ms = [r.latency.ttft_ms for r in good if r.latency.ttft_ms is not None]
         streams = [record for record in good if (record.latency.tpot_ms or 0) > 0]
         if not (waits_ms and streams):
             return None
@@ -58,8 +60,7 @@ class Pace:
         gaps_ms = [0.0] * tokens if 0 < tokens <= MOST_TOKENS else []
         for index, gap_ms in enumerate(chunks if gaps_ms else ()):
             gaps_ms[index * tokens // len(chunks)] += gap_ms
-        wait_ms = waits_ms[nearest_rank(len(waits_ms), 0.5)]
-        return cls(max(0, wait_ms), tuple(gaps_ms) or (tpot_ms,), run.name)
+        return cls(max(0, quantile(waits_ms, 0.5)), tuple(gaps_ms) or (tpot_ms,), run.start.title)
 
     @property
     def tokens_per_s(self) -> float:
@@ -76,7 +77,7 @@ class Playback:
     total_ms: float
 
 
-def replays(runs: Iterable[LoggedRun]) -> list[Pace]:
+def replays(runs: Iterable["Run"]) -> list[Pace]:
     if not (paces := list(filter(None, map(Pace.replaying, runs)))):
         raise FirstwordError("That file holds no reply of two tokens or more, so it has no pace.")
     return paces
@@ -93,7 +94,8 @@ def samples() -> dict[str, list[SampleText]]:
     text = resources.files(__package__).joinpath("samples.toml").read_text("utf-8")
     return {
         name: [
-            SampleText(p["kind"], p["text"].split(_BORDER), p.get("takes_ms", 0)) for p in passages
+            SampleText(p["kind"], p["text"].split(_TOKEN_SEPARATOR), p.get("takes_ms", 0))
+            for p in passages
         ]
         for name, passages in tomllib.loads(text)["texts"].items()
     }

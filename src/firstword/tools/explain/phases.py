@@ -16,11 +16,11 @@ class Phase(StrEnum):
     LAG = "lag"  # The load tester's own.
     CONNECTION = "connection"
     NETWORK = "network"
-    FIXED = "fixed"  # What even the quickest request paid, where a server gives no account.
+    FIXED = "fixed"  # What even the quickest request paid, if a server reports no timings.
     TOKENIZE = "tokenize"
     QUEUE = "queue"
     PREFILL = "prefill"
-    UNKNOWN = "unknown"  # With no account, and too few requests to infer one.
+    UNKNOWN = "unknown"  # No timings, and too few requests to infer them.
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,9 +45,9 @@ def new_tokens(record: RequestRecord) -> int:
 def split(records: Sequence[RequestRecord]) -> list[Split]:
     """By the server's own timings, or else from the requests that evidently did not wait.
 
-    Those lie on a line, a fixed delay and so much for each new token. What is above it is queueing.
+    For those, TTFT = fixed_ms + token_ms * new_tokens. Time above that line counts as queueing.
     """
-    known = [_accounted(record) for record in records]
+    known = [_timed_phases(record) for record in records]
     rests = [
         (0 if Phase.PREFILL in ms else new_tokens(record), rest_ms)
         for record, (ms, rest_ms) in zip(records, known, strict=True)
@@ -63,15 +63,15 @@ def split(records: Sequence[RequestRecord]) -> list[Split]:
         if len(rests) < _BANDS:
             splits.append(Split(record, ms | {Phase.UNKNOWN: rest_ms}))
             continue
-        reading_ms = 0 if Phase.PREFILL in ms else token_ms * new_tokens(record)
-        reading_ms = min(reading_ms, rest_ms - fixed_ms)
-        guessed = {Phase.FIXED: fixed_ms, Phase.QUEUE: rest_ms - fixed_ms - reading_ms}
-        splits.append(Split(record, {Phase.PREFILL: reading_ms} | ms | guessed, inferred=True))
+        prefill_ms = 0 if Phase.PREFILL in ms else token_ms * new_tokens(record)
+        prefill_ms = min(prefill_ms, rest_ms - fixed_ms)
+        guessed = {Phase.FIXED: fixed_ms, Phase.QUEUE: rest_ms - fixed_ms - prefill_ms}
+        splits.append(Split(record, {Phase.PREFILL: prefill_ms} | ms | guessed, inferred=True))
     return splits
 
 
-def _accounted(record: RequestRecord) -> tuple[dict[Phase, float], float]:
-    """The parts that somebody timed, and what is left over."""
+def _timed_phases(record: RequestRecord) -> tuple[dict[Phase, float], float]:
+    """The phases that the client or the server timed, and what is left over."""
     latency, timings = record.latency, record.timings
     claims = {
         Phase.PREFILL: timings and timings.prefill_ms,

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from firstword.records.percentiles import nearest_rank
+from firstword.records.percentiles import quantile
 from firstword.tools.explain.phases import Phase, Split, new_tokens
 
 _LEAST_GAIN = 0.05
@@ -27,13 +27,13 @@ _MISSES = {
 class Remedy:
     name: str
     advice: str
-    p50_ms: float  # With it.
+    p50_ms: float  # TTFT with the remedy applied.
     p95_ms: float
-    at_most: bool  # It takes all of a cost away, which in practice is a limit.
+    at_most: bool  # The gain is an upper bound: it assumes that the whole cost goes.
 
 
 def remedies(splits: Sequence[Split]) -> list[Remedy]:
-    """The best first. None counts the shorter queue that less work would also bring."""
+    """The best first. The gains leave out that less prefill would also shorten the queue."""
     now = _percentiles([each.ttft_ms for each in splits])
     found = []
     for name, advice, at_most, savings_ms in _candidates(splits):
@@ -49,8 +49,7 @@ def remedies(splits: Sequence[Split]) -> list[Remedy]:
 
 
 def _percentiles(times_ms: list[float]) -> tuple[float, float]:
-    ordered = sorted(times_ms)
-    return ordered[nearest_rank(len(ordered), 0.5)], ordered[nearest_rank(len(ordered), 0.95)]
+    return quantile(times_ms, 0.5), quantile(times_ms, 0.95)
 
 
 def _candidates(splits: Sequence[Split]) -> Iterator[tuple[str, str, bool, list[float]]]:
@@ -71,7 +70,7 @@ def _candidates(splits: Sequence[Split]) -> Iterator[tuple[str, str, bool, list[
         "Keep prefixes cached. These prompts began as earlier ones did, and were read again: "
         "raise --cache-memory, or add --cache-dir."
     )
-    yield "cache", advice, False, _rereading_ms(splits)
+    yield "cache", advice, False, _repeated_prefill_ms(splits)
     causes = [each.record.timings and each.record.timings.cache_miss for each in splits]
     for cause, count in Counter(cause for cause in causes if cause in _MISSES).most_common(1):
         advice = (
@@ -96,7 +95,7 @@ def _candidates(splits: Sequence[Split]) -> Iterator[tuple[str, str, bool, list[
 
 
 def _behind_long_prompts_ms(splits: Sequence[Split]) -> list[float]:
-    """Of each short request's queueing, as much as passed while long prompts were being read."""
+    """For each short request, its time in the queue that overlapped a long prompt's prefill."""
     limit = _LONG_PROMPT * max(1, statistics.median(new_tokens(each.record) for each in splits))
     ends_ms = [1000 * each.record.arrival_s + each.ttft_ms for each in splits]
     is_long = [new_tokens(each.record) > limit for each in splits]
@@ -104,31 +103,31 @@ def _behind_long_prompts_ms(splits: Sequence[Split]) -> list[float]:
         (end_ms, each[Phase.PREFILL])
         for end_ms, each in itertools.compress(zip(ends_ms, splits, strict=True), is_long)
     )
-    before_ms = [0.0, *itertools.accumulate(reading_ms for _, reading_ms in long)]
+    before_ms = [0.0, *itertools.accumulate(prefill_ms for _, prefill_ms in long)]
 
-    def read_by_ms(moment_ms: float) -> float:
+    def prefill_by_ms(moment_ms: float) -> float:
         done = bisect.bisect(long, (moment_ms, 0))
         under_way = long[done][1] - (long[done][0] - moment_ms) if done < len(long) else 0
         return before_ms[done] + max(0, under_way)
 
     return [
-        0 if own else min(each[Phase.QUEUE], read_by_ms(end) - read_by_ms(end - each.ttft_ms))
+        0 if own else min(each[Phase.QUEUE], prefill_by_ms(end) - prefill_by_ms(end - each.ttft_ms))
         for each, end, own in zip(splits, ends_ms, is_long, strict=True)
     ]
 
 
-def _rereading_ms(splits: Sequence[Split]) -> list[float]:
-    """The time spent on tokens that an earlier request had read before this one arrived."""
-    read_s: dict[int, float] = {}
+def _repeated_prefill_ms(splits: Sequence[Split]) -> list[float]:
+    """For each request, its prefill time on tokens that had been prefilled before it arrived."""
+    prefilled_s: dict[int, float] = {}
     for each in splits:
         done_s = each.record.arrival_s + each.ttft_ms / 1000
         for run in each.record.prefix.hashes if each.record.prefix else ():
-            read_s[run] = min(done_s, read_s.get(run, done_s))
+            prefilled_s[run] = min(done_s, prefilled_s.get(run, done_s))
     savings_ms = []
     for each in splits:
         record, seen = each.record, 0
         if record.prefix:
-            runs = sum(read_s[run] < record.arrival_s for run in record.prefix.hashes)
+            runs = sum(prefilled_s[run] < record.arrival_s for run in record.prefix.hashes)
             seen = min(runs * record.prefix.run_tokens, (record.tokens.prompt or 1) - 1)
         again = max(0, seen - (record.tokens.cached or 0))
         savings_ms.append(each[Phase.PREFILL] * again / max(1, new_tokens(record)))

@@ -1,4 +1,4 @@
-"""A step takes as long as its arithmetic or its reading of memory, whichever is slower."""
+"""A step takes as long as its arithmetic or its memory traffic, whichever is slower."""
 
 import math
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class Roofline:
     hardware: Hardware
 
     def step(self, start: int, end: int, *, batch: int = 1, sampled: int = 1) -> StepTime:
-        """Each of `batch` requests advances from `start` to `end`, and samples so many rows."""
+        """Each of `batch` requests advances from `start` to `end`, and samples `sampled` rows."""
         shape, hardware, tokens = self.shape, self.hardware, batch * (end - start)
         multiplies = tokens * shape.token_parameters + batch * sampled * shape.head_parameters
         weights = self._roof(
@@ -43,8 +43,8 @@ class Roofline:
         )
         return StepTime(weights[0], attention[0], max(weights, attention)[1])
 
-    def reading_ms(self, start: int, end: int) -> float:
-        """What these tokens add to a prompt that is read anyway."""
+    def prefill_ms(self, start: int, end: int) -> float:
+        """The marginal time of these tokens in a compute-bound prefill."""
         weights_s = 2 * (end - start) * self.shape.token_parameters / self.hardware.flops
         attention_s = self.shape.attention_flops(start, end) / self.hardware.attention_flops
         return 1000 * (weights_s + attention_s)
@@ -55,6 +55,6 @@ class Roofline:
 
 
 def together_s(compute_s: float, memory_s: float, overlap: float) -> float:
-    """A norm, from their sum to the larger of them. Partial overlap rounds the roof's corner."""
+    """(compute^p + memory^p)^(1/p), p = `overlap`: their sum at 1, the larger at infinity."""
     shorter_s, longer_s = sorted((compute_s, memory_s))
     return longer_s * math.pow(1 + math.pow(shorter_s / longer_s, overlap), 1 / overlap)

@@ -12,7 +12,7 @@ from firstword.serving.models.families import FAMILIES, identify
 
 KV_NUMBER_BYTES = 2
 
-# Mixtures of experts, which can be estimated though not served: the dense family that each varies,
+# Mixtures of experts, which can be estimated though not served: the dense family of each,
 # and the option that gives one expert's width.
 _MIXTURES = {
     "mixtral": ("mistral", "intermediate_size"),
@@ -58,7 +58,7 @@ class ModelShape:
 
     @property
     def token_parameters(self) -> int:
-        """What each token is multiplied by. Only one that is sampled meets the head too."""
+        """Active parameters for a token, without the output head, which only sampled rows use."""
         return self._common_parameters + self.active_experts * self._expert_parameters
 
     def parameters_read(self, tokens: int) -> float:
@@ -68,7 +68,7 @@ class ModelShape:
         return self.head_parameters + self._common_parameters + in_experts
 
     def attention_flops(self, start: int, end: int) -> int:
-        """A query meets a key, and then its value: two multiply-adds for each dimension."""
+        """4 * heads * head_size for each query-key pair: a multiply-add for QK, and one for V."""
         pairs = sum(
             layers * (_pairs(end, window) - _pairs(start, window))
             for window, layers in self._windows.items()
@@ -76,7 +76,7 @@ class ModelShape:
         return 4 * self.architecture.heads * self.architecture.head_size * pairs
 
     def kv_bytes(self, tokens: int) -> int:
-        """What the token after so many can see. A sliding layer forgets the rest."""
+        """The KV cache of `tokens` tokens. A sliding-window layer keeps only its window."""
         kept = sum(n * min(tokens, window or tokens) for window, n in self._windows.items())
         return 2 * self.architecture.kv_heads * self.architecture.head_size * KV_NUMBER_BYTES * kept
 
@@ -98,6 +98,6 @@ class ModelShape:
 
 
 def _pairs(tokens: int, window: int | None) -> int:
-    """The square grows until the window is full, and then each token adds one window."""
+    """Query-key pairs under a causal mask: n (n + 1) / 2 up to the window, then `window` each."""
     growing = min(tokens, window or tokens)
     return growing * (growing + 1) // 2 + (tokens - growing) * growing

@@ -45,11 +45,11 @@ class Timeline:
 
     @property
     def spans(self) -> list[Span]:
-        read_ms = self.queue_ms + self.prefill_ms
+        prefilled_ms = self.queue_ms + self.prefill_ms
         return [
             Span("queue", 0, self.queue_ms),
-            Span("prefill", self.queue_ms, read_ms),
-            Span("first", read_ms, self.ttft_ms),
+            Span("prefill", self.queue_ms, prefilled_ms),
+            Span("first", prefilled_ms, self.ttft_ms),
             Span("stream", self.ttft_ms, self.total_ms),
         ]
 

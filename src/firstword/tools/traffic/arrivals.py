@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from firstword.tools.traffic.workload import PlannedConversation
 
-# Bursty gaps follow a gamma law of shape 1/4, so they vary twice as much as Poisson's.
+# Distributions of the time between arrivals. Bursty is gamma(1/4): twice Poisson's spread (CV 2).
 GAP_LAWS: dict[str, Callable[[random.Random], float]] = {
     "poisson": lambda rng: rng.expovariate(1),
     "constant": lambda rng: 1,
@@ -25,7 +25,7 @@ class Slot:
 
 
 def arrival_times_s(law: str, rate: float, count: int, seed: int) -> Iterator[float]:
-    """`count` times from zero, stretched over `count / rate` so that every seed offers `rate`."""
+    """`count` times from zero, scaled to span `count / rate`, so that every seed gives `rate`."""
 
     def gaps() -> Iterator[float]:
         rng = random.Random(seed)
@@ -41,7 +41,7 @@ def fill_slots(
 ) -> Iterator[Slot]:
     """Give each time to a conversation whose pause is over, or else to a new one.
 
-    The rate is then one of requests, and the plan does not depend on how fast a server answers.
+    So the rate counts requests, not conversations, and does not depend on a server's speed.
     """
     numbered = enumerate(conversations)
     paused: list[tuple[float, int, int, PlannedConversation]] = []

@@ -59,7 +59,7 @@ def _shown(value: object) -> str:
 
 
 def _read_number(value: object) -> tuple[float, float]:
-    """As it reads with a decimal point and with a decimal comma; NaN for a way that cannot be."""
+    """The value with a decimal point, and with a decimal comma. NaN where one is impossible."""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         return math.nan, math.nan
     if not isinstance(value, str) or value.isdecimal():
@@ -81,27 +81,27 @@ def _finite(value: str | float) -> float:
 
 
 class TimeColumn:
-    """Numbers or dates. `01/02/2024` and `1.250` are kept both ways until the column settles it."""
+    """Numbers or dates. `01/02/2024` and `1.250` are parsed both ways, until other rows decide."""
 
     def __init__(self) -> None:
         self.holds_dates: bool | None = None
-        self._readings = array("d"), array("d")
+        self._parses = array("d"), array("d")
 
     def append(self, name: str, value: object) -> None:
         is_date = isinstance(value, str) and ":" in value
-        readings = _read_moment(str(value).strip()) if is_date else _read_number(value)
-        if readings is None or (math.isnan(readings[0]) and math.isnan(readings[1])):
+        parses = _read_moment(str(value).strip()) if is_date else _read_number(value)
+        if parses is None or (math.isnan(parses[0]) and math.isnan(parses[1])):
             raise ShapeError(f'"{name}" is {_shown(value)}, not a number or a date with a time')
         if self.holds_dates not in (None, is_date):
             raise ShapeError(f'"{name}" is {_shown(value)}, unlike the rows above it')
         self.holds_dates = is_date
-        self._readings[0].append(readings[0])
-        self._readings[1].append(readings[1])
+        self._parses[0].append(parses[0])
+        self._parses[1].append(parses[1])
 
     def values(self, source: str, *, may_have_decimal_commas: bool) -> NDArray[np.float64]:
         """Unix seconds for dates; otherwise the numbers as they stood."""
-        readings = [np.frombuffer(column) for column in self._readings]
-        possible = [reading for reading in readings if not np.isnan(reading).any()]
+        parses = [np.frombuffer(column) for column in self._parses]
+        possible = [parse for parse in parses if not np.isnan(parse).any()]
         if not (self.holds_dates or may_have_decimal_commas):
             possible = possible[:1]
         if not possible or np.ptp(possible[0] - possible[-1]) > 1:
@@ -140,7 +140,7 @@ def _read_spelled_moment(text: str) -> tuple[float, float] | None:
 
 @functools.lru_cache(maxsize=4096)
 def _read_day(text: str) -> tuple[float, float] | None:
-    """Midnight, month first and day first; NaN for a way round that cannot be."""
+    """Unix seconds of midnight, month first and day first. NaN where one is impossible."""
     numeric = re.fullmatch(r"(\d{1,2})([./-])\s?(\d{1,2})\2\s?\d{2,4}", text)
     try:
         one, other = (

@@ -30,26 +30,17 @@ from firstword.tools.traffic.workload import (
 
 DEFAULT_OUTPUT_TOKENS = 256
 
-_PROMPT_NAMES = (
-    "prompt",
-    "prompts",
-    "question",
-    "instruction",
-    "input",
-    "text",
-    "query",
-    "message",
-)
-_SYSTEM_NAMES = ("system", "systemprompt", "instructions")
+PROMPT_NAMES = ("prompt", "prompts", "question", "instruction", "input", "text", "query", "message")
+SYSTEM_NAMES = ("system", "systemprompt", "instructions")
 _LIMIT_NAMES = ("maxcompletiontokens", "maxtokens", "maxoutputtokens", "outputtokens")
-_DIALOGUE_NAMES = ("conversations", "conversation", "turns")
+DIALOGUE_NAMES = ("conversations", "conversation", "turns")
 _SETTINGS = ("temperature", "top_p", "frequency_penalty", "presence_penalty")
 _JSON_OPTIONS = (
     "tools tool_choice parallel_tool_calls response_format stop seed reasoning_effort "
     "chat_template_kwargs"
 )
 _MESSAGE_FIELDS = ("name", "tool_calls", "tool_call_id")
-_ROLES = {
+ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "model"), "assistant"),
     **dict.fromkeys(("system", "developer"), "system"),
@@ -61,8 +52,8 @@ def read_prompts(path: Path, *, skip_bad_rows: bool = False, salted: bool = True
     is_table = bool({".csv", ".tsv"} & {suffix.lower() for suffix in path.suffixes})
     reader = RowReader(
         path,
-        lambda row: is_table and first_of(row, _PROMPT_NAMES) is not None,
-        f"a column named {', '.join(_PROMPT_NAMES)}. Name a file .txt for one prompt to a line",
+        lambda row: is_table and first_of(row, PROMPT_NAMES) is not None,
+        f"a column named {', '.join(PROMPT_NAMES)}. Name a file .txt for one prompt to a line",
         skip_bad_rows,
     )
     try:
@@ -81,7 +72,7 @@ def read_prompts(path: Path, *, skip_bad_rows: bool = False, salted: bool = True
 
     def conversations() -> Iterator[PlannedConversation]:
         for lap in itertools.count():
-            yield from (_tagged(each, lap) if salted else each for each in found)
+            yield from (_salted(each, lap) if salted else each for each in found)
 
     return Workload(
         name=path.name,
@@ -93,8 +84,8 @@ def read_prompts(path: Path, *, skip_bad_rows: bool = False, salted: bool = True
     )
 
 
-def _tagged(conversation: PlannedConversation, lap: int) -> PlannedConversation:
-    """A system prompt stays shared for the whole run; the rest is new each time round the file."""
+def _salted(conversation: PlannedConversation, lap: int) -> PlannedConversation:
+    """Salts the prompt, so that only its system prompt hits the cache when the file repeats."""
     first, *later = conversation.turns
     messages = list(first.messages)
     for index, message in enumerate(messages):
@@ -112,19 +103,19 @@ def _conversation(row: Row, from_json: bool) -> PlannedConversation:
     row = {name: value for name, value in row.items() if value not in (None, "", [])}
     limit = first_of(row, _LIMIT_NAMES)
     output_tokens = max(1, read_count("max_tokens", row[limit])) if limit else DEFAULT_OUTPUT_TOKENS
-    opening = [system(_text(row[name]))] if (name := first_of(row, _SYSTEM_NAMES)) else []
-    if name := first_of(row, _DIALOGUE_NAMES):
-        said = _messages(name, row[name])
-        opening += [message for message in said if message.role == "system"]
-        turns = [[message] for message in said if message.role == "user"]
-    elif name := first_of(row, ("messages", *_PROMPT_NAMES)):
+    opening = [system(_text(row[name]))] if (name := first_of(row, SYSTEM_NAMES)) else []
+    if name := first_of(row, DIALOGUE_NAMES):
+        given = _messages(name, row[name])
+        opening += [message for message in given if message.role == "system"]
+        turns = [[message] for message in given if message.role == "user"]
+    elif name := first_of(row, ("messages", *PROMPT_NAMES)):
         is_list = name == "messages" or isinstance(row[name], list)
-        said = _messages(name, row[name]) if is_list else [user(_text(row[name]))]
+        given = _messages(name, row[name]) if is_list else [user(_text(row[name]))]
         if name == "instruction" and "input" in row:
-            said.append(user(*said.pop().parts, "\n\n" + _text(row["input"])))
-        while said and said[-1].role == "assistant":  # A recorded answer is the server's to give.
-            said.pop()
-        turns = [said] if said else []
+            given.append(user(*given.pop().parts, "\n\n" + _text(row["input"])))
+        while given and given[-1].role == "assistant":  # The server will generate these.
+            given.pop()
+        turns = [given] if given else []
     else:
         raise ShapeError(
             'it has no "messages", "conversations" or "prompt"' if from_json else "it has no prompt"
@@ -155,7 +146,7 @@ def _message(item: object) -> PlannedMessage:
         raise ShapeError(f"the message {item!r:.40} is not an object")
     row = plain_keys(item)
     role = row.get("role", row.get("from"))
-    if (known := _ROLES.get(str(role).strip().lower())) is None:
+    if (known := ROLES.get(str(role).strip().lower())) is None:
         raise ShapeError(f"a message's role is {role!r:.40}, not system, user, assistant or tool")
     fields = {name: item[name] for name in _MESSAGE_FIELDS if item.get(name)}
     _check_functions("tool_calls", fields.get("tool_calls", []))

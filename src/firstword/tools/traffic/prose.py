@@ -16,7 +16,7 @@ _LONGEST_TAG_WORD = 5
 
 
 def guess_token_ends(text: str) -> list[int]:
-    """Modern vocabularies hold most English words whole, and each mark apart."""
+    """Modern vocabularies hold most English words whole, and each punctuation mark as one token."""
     return [piece.end() for piece in re.finditer(r"\w{1,11}|[^\w\s]", text)]
 
 
@@ -47,8 +47,8 @@ class Prose:
     ) -> str:
         """Join the parts, for a server that counts `scale` tokens where this counts one.
 
-        `less_tokens` comes off the start, where a chat template puts its own. What a passage is
-        over or under is made up in the next, so errors do not add up and equal starts stay equal.
+        `less_tokens` is taken off the first passage, to leave room for a chat template. Each
+        passage's rounding error is carried into the next, so that errors do not add up.
         """
         texts, owed, last = [], -less_tokens / scale, None
         for part in parts:

@@ -1,4 +1,4 @@
-"""A trace as a workload: text that has the trace's lengths and shares what the trace shares."""
+"""A trace as a workload: text with the trace's lengths and shared prefixes."""
 
 import itertools
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def replay(name: str, trace: Trace, *, time_scale: float = 1, length_scale: floa
 
 
 def _runs(number: int, row: TraceRow) -> Iterator[tuple[str, int]]:
-    """A key and a length for each run of the prompt. What has no hash is the row's own."""
+    """A key and a length for each run of the prompt. Tokens with no hash are unique."""
     left = row.prompt_tokens
     for run_hash in row.prefix.hashes:
         if left > 0:

@@ -96,7 +96,7 @@ def _is_header(row: Row) -> bool:
 
 
 def _unit_s(format: _Format, earliest: float) -> float:
-    """Unix times show their unit by their size, and so do dates that a spreadsheet made numbers."""
+    """Guessed from the size of the value: Unix ns, us or ms, or a spreadsheet's day number."""
     for least, unit_s in ((1e17, 1e-9), (1e14, 1e-6), (1e11, 1e-3)):
         if earliest > least:
             return unit_s
@@ -175,7 +175,7 @@ class _Columns:
         self.hash_starts.append(len(self.hashes))
 
     def fill_unknown_lengths(self) -> list[str]:
-        """A request that was turned away is still demand, though nobody learned its length."""
+        """A rejected request has no logged length but is still load, so it gets the median."""
         filled = 0
         for column in (self.prompts, self.outputs):
             lengths = np.frombuffer(column, np.intc)

@@ -1,4 +1,4 @@
-"""What a load test asks, before any of it is written out for one endpoint."""
+"""The conversations of a load test, before they are turned into text for one endpoint."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,9 +9,9 @@ TAG_TOKENS = 4
 
 @dataclass(frozen=True, slots=True)
 class Passage:
-    """So many tokens of prose. Within a run, passages with one key begin alike, and no others do.
+    """Filler text of a given length. Within a run, two share a prefix only if they share a key.
 
-    Its first `TAG_TOKENS` words come from the key and the run's salt, so one that short is a tag.
+    Its first `TAG_TOKENS` words, the tag, are drawn from the key and the run's salt.
     """
 
     key: str
@@ -49,24 +49,18 @@ class PlannedConversation:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Workload:
     name: str
-    conversations: Callable[
-        [], Iterator[PlannedConversation]
-    ]  # Endless, and the same at every call.
-    shared: tuple[
-        PlannedMessage, ...
-    ] = ()  # System prompts that a server in steady use has already seen.
+    conversations: Callable[[], Iterator[PlannedConversation]]  # Endless; equal at each call.
+    shared: tuple[PlannedMessage, ...] = ()  # System prompts that a warm server has cached.
     sized: bool = True  # Prompts are cut to lengths in tokens, not written by the user.
     forces_output: bool = True  # Output lengths are to be met, not only kept under.
     requests: int | None = None  # How many there are before a file starts again.
     span_s: float | None = None  # Only a trace has times of its own.
     notes: tuple[str, ...] = ()
-    earlier: tuple[
-        PlannedConversation, ...
-    ] = ()  # For part of a trace: prefixes that came before it.
+    earlier: tuple[PlannedConversation, ...] = ()  # For part of a trace: prefixes from before it.
 
     @property
     def primers(self) -> list[PlannedConversation]:
-        """What brings a fresh server's cache to where this traffic would find it."""
+        """Requests that warm a fresh server's prefix cache as earlier traffic would have."""
         greetings = (Turn((message, user("Hello.")), 1) for message in self.shared)
         return [*(PlannedConversation("", (turn,)) for turn in greetings), *self.earlier]
 

@@ -1,4 +1,4 @@
-"""`/` and `/assets/` are the same for everybody. What the pages ask for is under `/pages/`."""
+"""The web pages: static files at `/` and `/assets/`, and their JSON under `/pages/`."""
 
 import asyncio
 import tempfile
@@ -18,9 +18,8 @@ from firstword.errors import FirstwordError
 from firstword.serving.server.live import Live
 from firstword.tools.explain import pace
 from firstword.tools.explain.figures import parse_number, parse_share
-from firstword.tools.explain.runs import read_runs
 from firstword.tools.explain.timeline import Timeline
-from firstword.units import parse_duration_s
+from firstword.units import parse_duration_ms, parse_duration_s
 
 MOST_UPLOAD_BYTES = 16 * 10**6
 
@@ -42,7 +41,7 @@ _HEADERS = {
 _CHARTS = "plotly.min.js"
 _GZIP_MARK = b"\x1f\x8b"
 _MOST_REPLAYS = 24
-_LESSON_TOKEN_MS = 120 / 3000  # The lesson's server reads 3,000 tokens in 0.12 s.
+_LESSON_TOKEN_MS = 120 / 3000  # The lesson's server prefills 3,000 tokens in 0.12 s.
 _LESSON_OUTPUT_TOKENS = 21
 
 
@@ -99,7 +98,7 @@ async def _live(live: Live | None, request: Request) -> object:
 
 async def _timeline(request: Request) -> object:
     query = request.query_params
-    queue_ms, step_ms = (_duration_ms(query.get(name, "")) for name in ("queue", "step"))
+    queue_ms, step_ms = (parse_duration_ms(query.get(name, "")) for name in ("queue", "step"))
     prefill_ms = round(parse_number(query.get("prompt_tokens", "")) * _LESSON_TOKEN_MS, 3)
     cached = parse_share(query.get("cached", "0"))
     command = (
@@ -112,8 +111,8 @@ async def _timeline(request: Request) -> object:
 
 async def _pace(request: Request) -> object:
     query = request.query_params
-    rate, wait_ms = pace.parse_rate(query.get("rate", "30")), _duration_ms(query.get("wait", "0s"))
-    return _playback(query, pace.Pace.steady(rate, wait_ms))
+    rate, wait = pace.parse_rate(query.get("rate", "30")), query.get("wait", "0s")
+    return _playback(query, pace.Pace.steady(rate, parse_duration_ms(wait)))
 
 
 async def _replay(request: Request) -> object:
@@ -132,10 +131,12 @@ async def _replay(request: Request) -> object:
 
 
 def _replays(content: bytearray, query: QueryParams) -> object:
+    from firstword.tools.bench.results import Results  # Keeps the load tester out of start-up.
+
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "Recorded")).write_bytes(content)
         try:
-            paces = pace.replays(read_runs(path))
+            paces = pace.replays(Results.read(path).runs)
         except FirstwordError as error:
             raise FirstwordError(str(error).replace(str(path), "That file")) from None
     return [_playback(query, each) for each in paces[:_MOST_REPLAYS]]
@@ -147,7 +148,3 @@ def _playback(query: QueryParams, chosen: pace.Pace) -> object:
         raise FirstwordError(f"A text is {pace.MOST_TOKENS:,} tokens long at most.")
     playback = pace.play(query.get("text", "prose"), chosen, tokens)
     return asdict(playback) | {"name": chosen.name.encode(errors="replace").decode()}
-
-
-def _duration_ms(text: str) -> float:
-    return round(1000 * parse_duration_s(text), 6)

@@ -9,10 +9,10 @@ from firstword.tools.bench.output.terminal import print_line, print_table
 from firstword.tools.bench.probe import (
     Cache,
     Interference,
+    Measurement,
     Prefill,
     ProbeFindings,
     Queueing,
-    Reading,
 )
 
 _HEADS = ("Prompt", "Users", "Tokens", "Cached", "TTFT", "Failed", "Its queue", "Its prefill")
@@ -20,9 +20,9 @@ _HEADS = ("Prompt", "Users", "Tokens", "Cached", "TTFT", "Failed", "Its queue", 
 
 def print_diagnosis(console: Console, found: ProbeFindings) -> None:
     rows = [
-        *(_row("unseen", reading) for reading in found.prefill.readings),
+        *(_row("unseen", each) for each in found.prefill.readings),
         *([_row("repeated", found.cache.repeat)] if found.cache else []),
-        *(_row("in a crowd", reading) for reading in found.queueing.readings),
+        *(_row("in a crowd", each) for each in found.queueing.readings),
     ]
     known = [column for column in range(len(_HEADS)) if any(row[column] != ABSENT for row in rows)]
     heads, *cells = ([row[column] for column in known] for row in (_HEADS, *rows))
@@ -38,30 +38,30 @@ def print_diagnosis(console: Console, found: ProbeFindings) -> None:
         print_line(console, line)
 
 
-def _row(name: str, reading: Reading) -> list[str]:
-    counts = (reading.users, reading.prompt_tokens, reading.cached_tokens)
+def _row(name: str, found: Measurement) -> list[str]:
+    counts = (found.users, found.prompt_tokens, found.cached_tokens)
     return [
         name,
         *(ABSENT if count is None else f"{count:,.0f}" for count in counts),
-        number(reading.ttft_ms),
-        percent(reading.failed_share or None),
-        number(reading.server_queue_ms),
-        number(reading.server_prefill_ms),
+        number(found.ttft_ms),
+        percent(found.failed_share or None),
+        number(found.server_queue_ms),
+        number(found.server_prefill_ms),
     ]
 
 
 def _prefill(found: Prefill) -> Iterator[str]:
-    def by_its_account(value: float | None) -> str:
+    def as_reported(value: float | None) -> str:
         return "" if value is None else f" By the server's timings: {number(value)}."
 
     fixed = f"Fixed delay: {number(found.fixed_delay_ms)} ms."
-    yield fixed + by_its_account(found.server_fixed_delay_ms)
+    yield fixed + as_reported(found.server_fixed_delay_ms)
     longest = f"{found.readings[-1].prompt_tokens:,.0f} tokens"
     if found.tokens_per_s:
         rate = f"Prefill: {number(found.tokens_per_s)} tokens a second, over {longest}."
     else:
         rate = f"Prefill: too fast to see in {longest}. Try a larger --longest."
-    yield rate + by_its_account(found.server_tokens_per_s)
+    yield rate + as_reported(found.server_tokens_per_s)
 
 
 def _cache(found: Cache | None) -> str:

@@ -64,12 +64,12 @@ def side_by_side(runs: Sequence[Run]) -> list[Table]:
         title = ", ".join(filter(None, (run.start.traffic, str(run.start.load))))
         by_load.setdefault(title, []).append(run)
     tables = []
-    for title, rivals in by_load.items():
-        columns = [dict(_figures(run)) for run in rivals]
+    for title, compared in by_load.items():
+        columns = [dict(_figures(run)) for run in compared]
         names = dict.fromkeys(name for column in columns for name in column)
         rows = [[name, *(column.get(name, ABSENT) for column in columns)] for name in names]
         shown = [row for row in rows if set(row[1:]) != {ABSENT}]
-        tables.append(Table(title, ["", *(run.start.endpoint for run in rivals)], shown))
+        tables.append(Table(title, ["", *(run.start.endpoint for run in compared)], shown))
     return tables
 
 
@@ -91,7 +91,7 @@ def findings(results: Results) -> list[str]:
 def warnings(results: Results) -> list[str]:
     several = len(results.runs) > 1
     return [
-        f"{run.start.endpoint} ({run.start.load}): " * several + warning
+        f"{run.start.label}: " * several + warning
         for run in results.runs
         for warning in run.warnings
     ]

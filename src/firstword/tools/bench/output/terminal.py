@@ -20,7 +20,7 @@ from firstword.tools.bench.session import Observer
 _MOST_RUNS_IN_FULL = 3
 _RECENT_REQUESTS = 200
 _LINE_EVERY_S = 10
-_UNWATCHED_WIDTH = 160
+_PIPED_WIDTH = 160
 
 
 def open_console(*, stderr: bool = False) -> Console:
@@ -28,7 +28,7 @@ def open_console(*, stderr: bool = False) -> Console:
     if isinstance(console.file, io.TextIOWrapper):
         console.file.reconfigure(errors="replace")
     if not console.is_terminal:
-        console.width = _UNWATCHED_WIDTH
+        console.width = _PIPED_WIDTH
     return console
 
 
@@ -76,7 +76,7 @@ def print_checks(console: Console, checks: Sequence[Check]) -> None:
 class ProgressDisplay(Observer):
     """Redraws in place on a terminal, and elsewhere writes a line now and then.
 
-    It draws only when called: a drawing thread would take the interpreter from the timing loop.
+    It draws only when called: a drawing thread would take the GIL from the timing loop.
     """
 
     def __init__(self, console: Console) -> None:
@@ -123,4 +123,4 @@ def _status(run: Run, open_requests: int, elapsed_s: float) -> str:
         parts.append(f"TTFT {tables.number(statistics.median(times_ms))} ms")
     if len(times_ms) < len(recent):
         parts.append(f"{tables.percent(1 - len(times_ms) / len(recent))} failing")
-    return f"{run.start.endpoint} ({load}): {', '.join(parts)}"
+    return f"{run.start.label}: {', '.join(parts)}"

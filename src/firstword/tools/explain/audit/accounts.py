@@ -21,8 +21,8 @@ _EXAMPLE_CHARACTERS = 70
 
 
 @dataclass(frozen=True, slots=True)
-class Tariff:
-    reading_ms: Callable[[int, int], float]  # For the tokens from one position to another.
+class Pricing:
+    prefill_ms: Callable[[int, int], float]  # For the tokens from one position to another.
     input_price: float  # For a million tokens.
     cached_price: float
 
@@ -48,7 +48,7 @@ class Cost:
 class PartCost:
     part: str
     cold: Cost
-    warm: Cost  # With a prefix cache. Its tokens are those that are still read.
+    warm: Cost  # With a prefix cache. Its tokens are the uncached ones.
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,7 @@ class BreakCost:
     part: PromptPart
     example: str
     requests: int
-    saving: Cost  # Once the breaks before it in the prompt are mended too.
+    saving: Cost  # Once the breaks before it in the prompt are fixed too.
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,9 +71,9 @@ class Audit:
 
 class Auditor:
     def __init__(
-        self, requests: Sequence[AuditedRequest], tokenizer: Tokenizer, tariff: Tariff
+        self, requests: Sequence[AuditedRequest], tokenizer: Tokenizer, pricing: Pricing
     ) -> None:
-        self._tariff, self._splitter = tariff, Splitter(tokenizer)
+        self._pricing, self._splitter = pricing, Splitter(tokenizer)
         labeller = Labeller(request.messages for request in requests)
         self._requests = [(request, labeller.blocks(request.messages)) for request in requests]
         self._units = [self._splitter.units(each.tools, blocks) for each, blocks in self._requests]
@@ -125,16 +125,16 @@ class Auditor:
         costs = []
         for request, blocks in self._requests:
             messages = zip(request.messages, blocks, tidy(blocks, kinds), strict=True)
-            kept = [old if said.role == "assistant" else new for said, old, new in messages]
+            kept = [old if role == "assistant" else new for (role, _), old, new in messages]
             costs.append(self._cost(0, _length(self._splitter.units(request.tools, kept))))
         return Cost.total(costs)
 
     def _cost(self, start: int, end: int, cached: int = 0) -> Cost:
         """What these tokens of one request add to the average of all."""
-        tariff, new = self._tariff, min(max(start, cached), end)
-        money = ((new - start) * tariff.cached_price + (end - new) * tariff.input_price) / 1e6
+        pricing, new = self._pricing, min(max(start, cached), end)
+        money = ((new - start) * pricing.cached_price + (end - new) * pricing.input_price) / 1e6
         count = len(self._requests)
-        return Cost((end - new) / count, tariff.reading_ms(new, end) / count, money / count)
+        return Cost((end - new) / count, pricing.prefill_ms(new, end) / count, money / count)
 
 
 def _total(parts: Sequence[PartCost]) -> PartCost:

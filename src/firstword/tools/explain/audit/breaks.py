@@ -25,7 +25,7 @@ _NEAR = 24  # Characters around the first difference, which say what kind it is.
 class Break:
     cause: Cause
     part: PromptPart
-    follows: str  # The unchanging text before it, by which breaks are known to be the same.
+    follows: str  # The unchanged text before it, which identifies one break across requests.
     text: str
     start: int  # From here to `end`, the tokens that would be cached without it.
     end: int

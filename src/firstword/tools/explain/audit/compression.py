@@ -27,15 +27,15 @@ def compress(
     """Only messages change, and never a reply. `advance` is called as each row is done."""
     rewritten = copy.deepcopy(list(rows))
     places = [list(slots(row)) for row in rewritten]
-    said = [[slot.said for slot in row] for row in places]
-    labeller = Labeller(said)
-    tidied = [tidy(labeller.blocks(messages)) for messages in said]
+    conversations = [[slot.message for slot in row] for row in places]
+    labeller = Labeller(conversations)
+    tidied = [tidy(labeller.blocks(messages)) for messages in conversations]
     pruner = Pruner(tidied, keep, surprise) if surprise and keep < 1 else None
     changes: dict[tuple[str, str], list[str]] = {}
     for number, (row, request) in enumerate(zip(places, tidied, strict=True), 1):
         shorter = pruner.prune(request) if pruner else request
         for index, (slot, blocks) in enumerate(zip(row, shorter, strict=True), 1):
-            before, after = slot.said.text, _text(blocks)
+            before, after = slot.message.text, _text(blocks)
             if slot.role != "assistant" and after != before:
                 slot.owner[slot.key] = after
                 where = f"request {number}, message {index} ({slot.role})"

@@ -33,7 +33,7 @@ _STRUCTURE = re.compile(rf"{_BLOCK}|</?\w[^<>]*>|^\[\w+\]|^#|^\w+(?: \w+)?: ")
 _LEAST_SENTENCE_CHARACTERS = 16
 
 
-class Vault:
+class Masker:
     """Swaps code and JSON for placeholders, so that no rule for prose can touch them."""
 
     def __init__(self, rewrite_json: Callable[[str], str] = str) -> None:
@@ -68,12 +68,12 @@ class Vault:
 
 def paragraphs(text: str) -> list[str]:
     """They join up to the text again. None ends inside code."""
-    vault = Vault()
-    return [vault.reveal(each) for each in _cut(vault.hide(text), _PARAGRAPH_END)]
+    masker = Masker()
+    return [masker.reveal(each) for each in _cut(masker.hide(text), _PARAGRAPH_END)]
 
 
 def sentences(text: str) -> list[str]:
-    """And lines that are not sentences. They join up to the text again."""
+    """Cuts at the ends of sentences and lines. The pieces join up to the text again."""
     return _cut(text, _SENTENCE_END)
 
 
@@ -82,7 +82,7 @@ def holds_block(hidden_text: str) -> bool:
 
 
 def is_sentence(hidden_text: str) -> bool:
-    """One that can go without breaking a label, a tag or a table."""
+    """Whether it is a whole sentence, which can go without breaking a label, a tag or a table."""
     bare = hidden_text.strip()
     whole = len(bare) >= _LEAST_SENTENCE_CHARACTERS and _FULL_STOP.search(bare)
     return bool(whole) and not _STRUCTURE.search(bare)

@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from firstword.tools.explain.audit.markup import paragraphs, sentences
-from firstword.tools.explain.audit.requests import Said
+from firstword.tools.explain.audit.requests import MessageText
 
 _LONGEST_QUESTION = 400  # In characters.
 
@@ -42,51 +42,51 @@ _WORKED_PAIR = re.compile(
 
 
 class Labeller:
-    """Turns that several requests open with, before they ask different things, are examples."""
+    """Opening turns that several requests share before they diverge count as few-shot examples."""
 
-    def __init__(self, conversations: Iterable[Sequence[Said]]) -> None:
+    def __init__(self, conversations: Iterable[Sequence[MessageText]]) -> None:
         self._followers: dict[int, set[int]] = defaultdict(set)
         for messages in conversations:
             for index, opening in _openings(messages):
                 self._followers[opening].add(hash(messages[index]))
 
-    def blocks(self, messages: Sequence[Said]) -> list[list[Block]]:
+    def blocks(self, messages: Sequence[MessageText]) -> list[list[Block]]:
         """For each message. Its blocks join up to its text again."""
         shared = (at for at, opening in _openings(messages) if len(self._followers[opening]) > 1)
         examples_end = max(shared, default=0)
-        last_asked = max((at for at, said in enumerate(messages) if said.role == "user"), default=0)
+        last_asked = max((at for at, each in enumerate(messages) if each.role == "user"), default=0)
         found = []
-        for index, said in enumerate(messages):
-            blocks = _own_blocks(said)
-            if said.role != "system" and index < examples_end:
+        for index, message in enumerate(messages):
+            blocks = _own_blocks(message)
+            if message.role != "system" and index < examples_end:
                 blocks = [Block(PromptPart.EXAMPLES, text) for _, text in blocks]
-            elif said.role == "user" and index < last_asked:
+            elif message.role == "user" and index < last_asked:
                 blocks = [_as_history(block) for block in blocks]
             found.append(blocks)
         return found
 
 
-def _openings(messages: Sequence[Said]) -> Iterator[tuple[int, int]]:
+def _openings(messages: Sequence[MessageText]) -> Iterator[tuple[int, int]]:
     """Each user's message that follows a reply, and a hash of the turns before it."""
     opening, replied = 0, False
-    for index, said in enumerate(messages):
-        if said.role == "user" and replied:
+    for index, message in enumerate(messages):
+        if message.role == "user" and replied:
             yield index, opening
-        if said.role != "system":
-            opening, replied = hash((opening, said)), said.role == "assistant"
+        if message.role != "system":
+            opening, replied = hash((opening, message)), message.role == "assistant"
 
 
 def _as_history(block: Block) -> Block:
     return Block(PromptPart.HISTORY, block.text) if block.part is PromptPart.QUESTION else block
 
 
-def _own_blocks(said: Said) -> list[Block]:
-    pieces = paragraphs(said.text)
-    if said.role == "system":
+def _own_blocks(message: MessageText) -> list[Block]:
+    pieces = paragraphs(message.text)
+    if message.role == "system":
         return list(_sections(pieces, PromptPart.SYSTEM))
-    if said.role != "user" or not pieces:
+    if message.role != "user" or not pieces:
         return [
-            Block(PromptPart.CONTEXT if said.role == "tool" else PromptPart.HISTORY, p)
+            Block(PromptPart.CONTEXT if message.role == "tool" else PromptPart.HISTORY, p)
             for p in pieces
         ]
     before, question, after = _around_question(pieces)
@@ -98,7 +98,7 @@ def _own_blocks(said: Said) -> list[Block]:
 
 
 def _around_question(pieces: list[str]) -> tuple[list[str], str, list[str]]:
-    """People ask at the end or at the start, and briefly."""
+    """(before, question, after). The question is a short last or first paragraph."""
     ends = (len(pieces) - 1, 0)
     short = [index for index in ends if len(pieces[index]) <= _LONGEST_QUESTION]
     if short:

@@ -1,11 +1,11 @@
-"""Drops the sentences that tell a model least."""
+"""Drops the least informative sentences, as a small model scores them."""
 
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from firstword.tools.explain.audit.markup import (
-    Vault,
+    Masker,
     holds_block,
     is_sentence,
     join_without,
@@ -13,7 +13,7 @@ from firstword.tools.explain.audit.markup import (
 )
 from firstword.tools.explain.audit.parts import Block, PromptPart
 
-# The mean surprise, in nats for each token, of the second text when it follows the first.
+# The mean of -log p, in nats, over the tokens of the second text when it follows the first.
 Surprise = Callable[[str, str], float]
 Message = Sequence[Block]
 
@@ -54,10 +54,10 @@ class Pruner:
 
     def _shorten(self, texts: Sequence[str], question: str) -> list[str]:
         """These paragraphs share one budget, which the best sentence may overrun."""
-        vault = Vault()
-        cut = [[text] if holds_block(text) else sentences(text) for text in map(vault.hide, texts)]
+        masker = Masker()
+        cut = [[text] if holds_block(text) else sentences(text) for text in map(masker.hide, texts)]
         candidates = {
-            (paragraph, index): vault.reveal(piece).strip()
+            (paragraph, index): masker.reveal(piece).strip()
             for paragraph, pieces in enumerate(cut)
             for index, piece in enumerate(pieces)
             if is_sentence(piece)
@@ -77,4 +77,4 @@ class Pruner:
                 dropped[place[0]].add(place[1])
             else:
                 room -= len(candidates[place])
-        return [vault.reveal(join_without(*each)) for each in zip(cut, dropped, strict=True)]
+        return [masker.reveal(join_without(*each)) for each in zip(cut, dropped, strict=True)]

@@ -8,7 +8,7 @@ from rich.console import Console
 from firstword.serving.server.cache_misses import Cause
 from firstword.tools.bench.output.tables import Table
 from firstword.tools.bench.output.terminal import print_line, print_table
-from firstword.tools.explain.audit.accounts import Audit, BreakCost, Cost, PartCost, Tariff
+from firstword.tools.explain.audit.accounts import Audit, BreakCost, Cost, PartCost, Pricing
 from firstword.tools.explain.figures import amount, duration
 
 _HEADS = ("Part", "Tokens", "Cached", "Time", "if cached", "Money", "if cached")
@@ -23,13 +23,13 @@ _BREAKS = {
 
 
 def print_audit(
-    console: Console, audit: Audit, tariff: Tariff, notes: Sequence[str], *, hint: bool
+    console: Console, audit: Audit, pricing: Pricing, notes: Sequence[str], *, hint: bool
 ) -> None:
     title = f"The average of {audit.requests:,} requests" if audit.requests > 1 else "One request"
     print_table(console, Table(title, _HEADS, [_row(part) for part in (*audit.parts, audit.total)]))
     money = (
-        f"Money is for a thousand requests, at {tariff.input_price:g} for a million tokens and "
-        f"{tariff.cached_price:g} if cached (--prices)."
+        f"Money is for a thousand requests, at {pricing.input_price:g} for a million tokens and "
+        f"{pricing.cached_price:g} if cached (--prices)."
     )
     for note in (*notes, money):
         print_line(console, note, "dim")

@@ -8,48 +8,43 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from firstword.textfile import read_text
-from firstword.tools.traffic.prompts import read_prompts
+from firstword.tools.traffic import prompts
 from firstword.tools.traffic.rows import NoHeaderError, RowReader, plain_name
 from firstword.tools.traffic.workload import PlannedConversation, PlannedMessage
 
 Json = dict[str, Any]
 
-_SYSTEM_KEYS = ("system", "systemprompt", "instructions")
-_NESTING_KEYS = ("body", "messages", "conversations", "conversation", "turns")
-_PROMPT_KEYS = ("prompt", "prompts", "question", "instruction", "input", "query", "message")
-_TEXT_KEYS = (*_SYSTEM_KEYS, *_NESTING_KEYS, *_PROMPT_KEYS, "content", "value", "text")
-_ROLES = {
-    "user": "user",
-    "human": "user",
-    "system": "system",
-    "developer": "system",
-    "tool": "tool",
-}
+_TEXT_KEYS = (
+    *prompts.SYSTEM_NAMES,
+    *("body", "messages", *prompts.DIALOGUE_NAMES),
+    *(name for name in prompts.PROMPT_NAMES if name != "text"),
+    *("content", "value", "text"),
+)
 _KEY = re.compile(r'"([^"\\\n]{1,80})"\s*:')
 
 
-class Said(NamedTuple):
+class MessageText(NamedTuple):
     role: str
     text: str
 
 
 @dataclass(frozen=True, slots=True)
 class AuditedRequest:
-    messages: tuple[Said, ...]
+    messages: tuple[MessageText, ...]
     tools: tuple[str, ...] = ()  # Each as JSON.
 
 
 @dataclass(frozen=True, slots=True)
 class TextSlot:
-    """Where in a row a message's text stands."""
+    """A message's text in a row, as `owner[key]`, so that it can be replaced."""
 
     role: str
     owner: Any
     key: str | int
 
     @property
-    def said(self) -> Said:
-        return Said(self.role, self.owner[self.key])
+    def message(self) -> MessageText:
+        return MessageText(self.role, self.owner[self.key])
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +55,7 @@ class PromptFile:
 
 
 def read_prompt_file(path: Path, *, skip_bad_rows: bool = False) -> PromptFile:
-    workload = read_prompts(path, skip_bad_rows=skip_bad_rows, salted=False)
+    workload = prompts.read_prompts(path, skip_bad_rows=skip_bad_rows, salted=False)
     conversations: list[PlannedConversation] = []
     endless, turns = workload.conversations(), 0
     while turns < (workload.requests or 0):
@@ -73,16 +68,16 @@ def read_prompt_file(path: Path, *, skip_bad_rows: bool = False) -> PromptFile:
 
 
 def slots(owner: Any, role: str = "user") -> Iterator[TextSlot]:
-    """In the order in which a model reads them, so a system prompt comes first."""
+    """The texts of a row in prompt order, so a system prompt comes first."""
     places: list[tuple[Any, str]] = []
     if isinstance(owner, list):
         places = [(index, role) for index in range(len(owner))]
     elif isinstance(owner, dict):
         keys = {plain_name(key): key for key in owner}
         if speaker := keys.get("role", keys.get("from")):
-            role = _ROLES.get(str(owner[speaker]).strip().lower(), "assistant")
+            role = prompts.ROLES.get(str(owner[speaker]).strip().lower(), "assistant")
         present = (name for name in _TEXT_KEYS if name in keys)
-        places = [(keys[name], "system" if name in _SYSTEM_KEYS else role) for name in present]
+        places = [(keys[n], "system" if n in prompts.SYSTEM_NAMES else role) for n in present]
     for key, own_role in places:
         if isinstance(owner[key], str):
             yield TextSlot(own_role, owner, key)
@@ -91,7 +86,7 @@ def slots(owner: Any, role: str = "user") -> Iterator[TextSlot]:
 
 
 def _json_rows(path: Path) -> list[Json]:
-    """None for a table or plain text. Rows come with plain names, and get their spelling back."""
+    """With keys spelled as in the file, not as `plain_name` has them. Empty unless it is JSON."""
     try:
         rows = list(RowReader(path, lambda _: False, "", skip_bad_rows=True).map(dict))
     except NoHeaderError:
@@ -102,35 +97,35 @@ def _json_rows(path: Path) -> list[Json]:
 
 def _as_row(conversation: PlannedConversation) -> Json:
     turn = conversation.turns[0]
-    messages = [{"role": role, "content": text} for role, text in map(_said, turn.messages)]
+    messages = [{"role": role, "content": text} for role, text in map(_message_text, turn.messages)]
     return {"messages": messages, "max_tokens": turn.output_tokens, **conversation.options}
 
 
-def _replies(row: Json) -> Iterator[tuple[tuple[str, ...], Said]]:
-    """Each recorded reply, under all that the user had said before it."""
+def _replies(row: Json) -> Iterator[tuple[tuple[str, ...], MessageText]]:
+    """Each recorded reply, keyed by the user's messages before it."""
     asked: list[str] = []
     for slot in slots(row):
         if slot.role == "user":
-            asked.append(slot.said.text)
+            asked.append(slot.message.text)
         elif slot.role == "assistant":
-            yield tuple(asked), slot.said
+            yield tuple(asked), slot.message
 
 
 def _requests(
-    conversation: PlannedConversation, replies: dict[tuple[str, ...], Said]
+    conversation: PlannedConversation, replies: dict[tuple[str, ...], MessageText]
 ) -> Iterator[AuditedRequest]:
     tools = tuple(_json(tool) for tool in conversation.options.get("tools", ()))
-    messages: list[Said] = []
+    messages: list[MessageText] = []
     for turn in conversation.turns:
-        messages += map(_said, turn.messages)
+        messages += map(_message_text, turn.messages)
         yield AuditedRequest(tuple(messages), tools)
         if reply := replies.get(tuple(text for role, text in messages if role == "user")):
             messages.append(reply)
 
 
-def _said(message: PlannedMessage) -> Said:
+def _message_text(message: PlannedMessage) -> MessageText:
     calls = [_json(call["function"]) for call in message.fields.get("tool_calls", ())]
-    return Said(message.role, "".join([*map(str, message.parts), *calls]))
+    return MessageText(message.role, "".join([*map(str, message.parts), *calls]))
 
 
 def _json(value: object) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from enum import StrEnum
 
 from firstword.tools.explain.audit.markup import (
-    Vault,
+    Masker,
     holds_block,
     is_sentence,
     join_without,
@@ -29,17 +29,17 @@ class Waste(StrEnum):
 def tidy(
     messages: Sequence[Sequence[Block]], kinds: Collection[Waste] = tuple(Waste)
 ) -> list[list[Block]]:
-    """A block depends on nothing after it, so prompts that began alike still do."""
-    vault = Vault(_compact_json if Waste.JSON_LAYOUT in kinds else str)
+    """A block's result depends only on earlier blocks, so shared prefixes stay shared."""
+    masker = Masker(_compact_json if Waste.JSON_LAYOUT in kinds else str)
     seen: set[str] = set()
     tidied = []
     for message in messages:
-        blocks = [Block(part, vault.hide(text)) for part, text in message]
+        blocks = [Block(part, masker.hide(text)) for part, text in message]
         if Waste.WHITESPACE in kinds:
             blocks = [Block(part, _without_spare_blanks(text)) for part, text in blocks]
         if Waste.REPEATS in kinds:
             blocks = list(_without_repeats(blocks, seen)) or blocks
-        tidied.append([Block(part, vault.reveal(text)) for part, text in blocks])
+        tidied.append([Block(part, masker.reveal(text)) for part, text in blocks])
     return tidied
 
 
@@ -55,9 +55,9 @@ def _without_spare_blanks(text: str) -> str:
 
 
 def _without_repeats(blocks: Sequence[Block], seen: set[str]) -> Iterator[Block]:
-    """A paragraph counts as a repeat anywhere in a request, and an instruction in its message.
+    """Drops paragraphs repeated in a request, and sentences repeated in a system message.
 
-    Within data, a line that comes twice is a fact: a log can hold the same error twice.
+    Repeated lines within data stay: a log can hold the same error twice.
     """
     instructions: set[str] = set()
     for part, text in blocks:

@@ -1,4 +1,4 @@
-"""A request as a model reads it: a row of sentences, each with its tokens."""
+"""A request's prompt as a sequence of sentences, each with its tokens."""
 
 import bisect
 import functools
@@ -55,7 +55,7 @@ class Splitter:
 
 
 def cached_tokens(requests: Sequence[Sequence[Unit]]) -> Iterator[int]:
-    """How much of each a cache would hold that had kept all the requests before it."""
+    """For each request, its prefix hit in an unbounded cache of all the requests before it."""
     earlier: list[bytes] = []
     for units in requests:
         ids = b"".join(unit.ids for unit in units)
@@ -66,6 +66,6 @@ def cached_tokens(requests: Sequence[Sequence[Unit]]) -> Iterator[int]:
 
 
 def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
-    """Of the start that they have in common."""
+    """The length of their common prefix."""
     lengths = range(1, min(len(one), len(other)) + 1)
     return bisect.bisect_left(lengths, True, key=lambda length: one[:length] != other[:length])

@@ -12,7 +12,7 @@ let conversation = fresh();
 let replying = null;
 let draftTimer = null;
 
-// Each has a cache partition of its own, so a new chat shows what an unseen prompt costs.
+// Each chat has a cache partition of its own, so a new chat shows what an unseen prompt costs.
 function fresh() {
   return { key: crypto.getRandomValues(new Uint32Array(4)).join("-"), messages: [], longestMs: 0 };
 }

@@ -29,7 +29,7 @@ export function duration(ms) {
 }
 
 // Calls `draw` with the time so far on every frame, until `endMs` or until `signal` aborts.
-// A late frame makes no later one late.
+// Time runs from the start, so lateness cannot add up.
 export async function animate(endMs, signal, draw) {
   const beganMs = performance.now();
   for (let nowMs = 0; !signal.aborted; nowMs = performance.now() - beganMs) {

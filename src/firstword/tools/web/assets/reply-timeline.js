@@ -1,4 +1,4 @@
-// The account under a reply: the server's `timings`, and what the browser saw beyond them.
+// The timeline under a reply: the server's `timings`, and what the browser saw beyond them.
 
 import { bar, count, duration, element, rate } from "./dom.js";
 
@@ -16,7 +16,7 @@ function missInWords({ message, character, advice }) {
   return `Cache miss in ${place}, at character ${count(character)}. ${advice}`;
 }
 
-// The first token's bars share the conversation's scale, so that one can be held against another.
+// The first token's bars share the conversation's scale, so that replies can be compared.
 export function replyTimeline({ ttftMs, totalMs, timings, usage }) {
   const timed = (kind, name, ms) => [kind, ms, `${name} ${duration(ms)}`];
   const cached = usage.prompt_tokens_details.cached_tokens;

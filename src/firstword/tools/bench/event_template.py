@@ -1,11 +1,11 @@
-"""Most events of a stream differ only in their text, and can be read without parsing the rest."""
+"""A fast path: most events of a stream differ only in their text, so only that is parsed."""
 
 from typing import Self
 
 import orjson
 
 
-class Envelope:
+class EventTemplate:
     """The bytes around the text of one event, up to and including its quotes."""
 
     __slots__ = ("_after", "_before", "_string")
@@ -15,13 +15,13 @@ class Envelope:
         self._string = slice(len(before), -len(after))
 
     @classmethod
-    def around(cls, text: str, event: bytes) -> Self | None:
-        """None unless the text's place is certain: an escape could hide it, or a twin of it."""
+    def of(cls, text: str, event: bytes) -> Self | None:
+        """None if `text` occurs twice in `event`, or if an escape could hide an occurrence."""
         parts = event.split(orjson.dumps(text))
         return cls(*parts) if len(parts) == 2 and b"\\" not in event else None
 
-    def open(self, event: bytes) -> str | None:
-        """The text, if the event has this envelope around one JSON string."""
+    def match(self, event: bytes) -> str | None:
+        """The text, if the event is this template around one JSON string."""
         if not (event.startswith(self._before) and event.endswith(self._after)):
             return None
         try:

@@ -21,7 +21,7 @@ EVENTS = st.one_of(
 def read(pieces):
     stream = StreamDecoder(DIALECTS["chat"], None)
     stream.status = 200
-    any(map(stream.take, pieces))
+    any(map(stream.feed, pieces))
     return stream.ended(), stream.reply.pieces, len(stream.reply.stamps_s)
 
 
