@@ -7,10 +7,15 @@ unexport MAKEFLAGS  # Or Ninja would try to join a job server that it cannot rea
 NATIVE := $(shell find native -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := pyproject.toml native/CMakeLists.txt $(NATIVE)
 
-.PHONY: serve test test-gpu native-test lint format sanitize emulate clean
+.PHONY: serve bench test test-gpu native-test lint format sanitize emulate clean
 
 serve: .venv/package
 	$(BIN)/firstword serve $(ARGS)
+
+# The first run builds the peers and converts the models, into $(PEERS).
+PEERS ?= .peers
+bench: .venv/benchmarks
+	$(BIN)/python -m benchmarks.compare --folder $(PEERS) $(ARGS)
 
 test: native-test .venv/dev
 	$(BIN)/pytest -q $(ARGS)
@@ -60,7 +65,7 @@ emulate: .venv/tools
 	$(call native_tests,arm,-DCMAKE_BUILD_TYPE=Release $(ARM),qemu-aarch64 -cpu max,neon-dotprod)
 
 clean:
-	rm -rf .venv build
+	rm -rf .venv .peers build
 
 .venv/tools:
 	$(PYTHON) -m venv .venv
@@ -71,6 +76,10 @@ clean:
 	@echo "Installing Firstword and compiling its kernels."
 	$(BIN)/pip install -q -e .
 	touch $@
+
+.venv/benchmarks: .venv/tools $(BUILD_INPUTS)
+	$(BIN)/pip install -q -e '.[benchmarks]'
+	touch $@ .venv/package
 
 .venv/dev: .venv/tools $(BUILD_INPUTS)
 	$(BIN)/pip install -q -e '.[dev]'

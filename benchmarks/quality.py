@@ -1,32 +1,28 @@
-"""How far each precision's next-token distributions are from float32 transformers'.
+"""Mean KL divergence of next-token distributions from those of transformers in float32."""
 
-    python benchmarks/quality.py MODEL --text wikitext2_test.txt --questions questions.jsonl \\
-        --precision q8 --gguf model-q8_0.gguf
-
-Prints mean KL divergence. Each --gguf file is run by llama.cpp, through llama-cpp-python.
-"""
-
-import argparse
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import torch
+import typer
 from numpy.typing import NDArray
 from transformers import AutoModelForCausalLM
 
+from benchmarks.yardstick import TextFile, reference_manual
 from firstword.serving.assembly import pack
+from firstword.serving.backends.cpu._native import PAGE_TOKENS
 from firstword.serving.backends.cpu.backend import CpuBackend
 from firstword.serving.models.loading import load_checkpoint
 from firstword.serving.scheduling.sampling import Sampling
 from firstword.serving.scheduling.step import Draw, Segment, Step
 from firstword.serving.text.chat import ChatTemplate, Conversation
 from firstword.serving.text.vocabulary import Vocabulary
-from firstword.settings import Precision
 
 Logits = NDArray[np.float32]
-Reader = Callable[[Sequence[int]], Logits]
+Forward = Callable[[Sequence[int]], Logits]
 
 TEXT_TOKENS, CHAT_TOKENS, CHUNK_TOKENS, THREADS = 1024, 2560, 120, 2
 
@@ -40,8 +36,8 @@ def long_chat(text: str, questions: Path) -> Conversation:
     return Conversation(messages)
 
 
-def our_reader(backend: CpuBackend, vocabulary_size: int) -> Reader:
-    def read(tokens: Sequence[int]) -> Logits:
+def our_forward(backend: CpuBackend, vocabulary_size: int) -> Forward:
+    def forward(tokens: Sequence[int]) -> Logits:
         logits = np.empty((len(tokens), vocabulary_size), np.float32)
         for start in range(0, len(tokens), CHUNK_TOKENS):
             chunk = tokens[start : start + CHUNK_TOKENS]
@@ -50,20 +46,31 @@ def our_reader(backend: CpuBackend, vocabulary_size: int) -> Reader:
             backend.run(step, logits[start : start + len(chunk)])
         return logits
 
-    return read
+    return forward
 
 
-def llama_cpp_reader(path: Path) -> Reader:
+def llama_cpp_forward(path: Path) -> Forward:
     from llama_cpp import Llama
 
     model = Llama(str(path), n_ctx=CHAT_TOKENS, logits_all=True, n_threads=THREADS, verbose=False)
 
-    def read(tokens: Sequence[int]) -> Logits:
+    def forward(tokens: Sequence[int]) -> Logits:
         model.reset()
         model.eval(tokens)
         return np.array(model.scores[: len(tokens)])
 
-    return read
+    return forward
+
+
+def reference_logprobs(model: str, prompts: dict[str, list[int]]) -> dict[str, torch.Tensor]:
+    path = Path(model)
+    folder, file = (path.parent, path.name) if path.suffix == ".gguf" else (model, None)
+    reference = AutoModelForCausalLM.from_pretrained(folder, gguf_file=file, dtype=torch.float32)
+    with torch.inference_mode():
+        return {
+            name: reference(torch.tensor([tokens])).logits[0].log_softmax(-1)
+            for name, tokens in prompts.items()
+        }
 
 
 def mean_kl(reference: torch.Tensor, logits: Logits) -> float:
@@ -72,42 +79,37 @@ def mean_kl(reference: torch.Tensor, logits: Logits) -> float:
 
 
 def main(
-    model: str, text: Path, questions: Path | None, precision: list[Precision], gguf: list[Path]
+    model: Annotated[str, typer.Argument(help="As for `serve`. A GGUF file is its own reference.")],
+    precision: Annotated[list[str] | None, typer.Option(help="q8 unless given.")] = None,
+    llama_cpp: Annotated[
+        list[Path] | None, typer.Option(help="A GGUF file to run with llama-cpp-python.")
+    ] = None,
+    questions: Annotated[Path | None, typer.Option(help="MT-bench's, for a long chat.")] = None,
+    text: TextFile = None,
 ) -> None:
+    """Print each set of weights' size and its mean KL divergence from float32 transformers."""
     checkpoint = load_checkpoint(model)
     architecture, vocabulary = checkpoint.architecture, Vocabulary(checkpoint.tokenizer)
-    template = ChatTemplate(checkpoint.chat_template, checkpoint.named_tokens, vocabulary)
-    prose = text.read_text()
-    prompts = {"text": vocabulary.encode(prose[:20_000])[:TEXT_TOKENS]}
-    if questions:
+    source = checkpoint.chat_template
+    template = ChatTemplate(source, checkpoint.named_tokens, vocabulary) if source else None
+    prose = text.read_text() if text else reference_manual()
+    prompts = {"text": vocabulary.encode(prose[:20_000], add_start=True)[:TEXT_TOKENS]}
+    if questions and template:
         chat = template.render(long_chat(prose, questions))
         prompts["chat"] = vocabulary.encode(chat)[:CHAT_TOKENS]
-    with torch.inference_mode():
-        oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-        references = {
-            name: oracle(torch.tensor([tokens])).logits[0].log_softmax(-1)
-            for name, tokens in prompts.items()
-        }
+    references = reference_logprobs(model, prompts)
 
-    def report(name: str, size_bytes: int, read: Reader) -> None:
-        figures = {
-            kind: round(mean_kl(references[kind], read(p)), 5) for kind, p in prompts.items()
-        }
-        print(json.dumps({"weights": name, "MB": round(size_bytes / 1e6), **figures}), flush=True)
+    def report(name: str, size_bytes: int, forward: Forward) -> None:
+        kl = {kind: round(mean_kl(references[kind], forward(p)), 5) for kind, p in prompts.items()}
+        print(json.dumps({"weights": name, "MB": round(size_bytes / 1e6), **kl}), flush=True)
 
-    for name in precision:
+    for name in precision or ["q8"]:
         packed = pack(checkpoint, vocabulary, template, name, THREADS)
-        backend = CpuBackend(architecture, packed, name, CHAT_TOKENS // 16, THREADS)
-        report(name, packed.size_bytes, our_reader(backend, architecture.vocabulary_size))
-    for path in gguf:
-        report(path.name, path.stat().st_size, llama_cpp_reader(path))
+        backend = CpuBackend(architecture, packed, name, CHAT_TOKENS // PAGE_TOKENS, THREADS)
+        report(name, packed.size_bytes, our_forward(backend, architecture.vocabulary_size))
+    for path in llama_cpp or ():
+        report(path.name, path.stat().st_size, llama_cpp_forward(path))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("--text", type=Path, required=True)
-    parser.add_argument("--questions", type=Path)
-    parser.add_argument("--precision", action="append", default=[])
-    parser.add_argument("--gguf", type=Path, action="append", default=[])
-    main(**vars(parser.parse_args()))
+    typer.run(main)

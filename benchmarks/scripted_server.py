@@ -1,6 +1,6 @@
 """A chat server of known timing, which keeps the truth that load testers are judged against.
 
-    python benchmarks/load_tester_server.py PORT
+    python benchmarks/scripted_server.py PORT
 
 It prints its own figures as JSON when it is terminated.
 """
@@ -19,13 +19,14 @@ import uvloop
 TTFT_S = 0.2
 GAP_S = 1 / 15
 OUTPUT_TOKENS = 90
+REQUEST_S = TTFT_S + (OUTPUT_TOKENS - 1) * GAP_S
 
 HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 MODELS = b'{"object":"list","data":[{"id":"known","object":"model"}]}'
 ENVELOPE = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": "known"}
 
 
-def chunk(data: dict | str) -> bytes:
+def chunk(data: dict[str, object] | str) -> bytes:
     text = data if isinstance(data, str) else json.dumps(ENVELOPE | data, separators=(",", ":"))
     event = f"data: {text}\n\n".encode()
     return b"%x\r\n%s\r\n" % (len(event), event)
@@ -51,7 +52,7 @@ class Connection(asyncio.Protocol):
         self.parser = httptools.HttpRequestParser(self)
         self.loop = asyncio.get_running_loop()
 
-    def connection_made(self, transport) -> None:
+    def connection_made(self, transport: asyncio.Transport) -> None:
         self.transport = transport
 
     def data_received(self, data: bytes) -> None:
@@ -73,9 +74,9 @@ class Connection(asyncio.Protocol):
         self.truth.open += 1
         self.truth.most_open = max(self.truth.most_open, self.truth.open)
         self.transport.write(HEAD)
-        self.loop.call_later(TTFT_S, self.speak, 1)
+        self.loop.call_later(TTFT_S, self.send_token, 1)
 
-    def speak(self, token: int) -> None:
+    def send_token(self, token: int) -> None:
         now_s, truth = time.perf_counter(), self.truth
         if self.transport.is_closing():
             truth.open -= 1
@@ -86,7 +87,7 @@ class Connection(asyncio.Protocol):
             truth.ttfts_ms.append((now_s - self.read_s) * 1000)
         if token < self.tokens:
             self.loop.call_later(
-                self.read_s + TTFT_S + token * GAP_S - now_s, self.speak, token + 1
+                self.read_s + TTFT_S + token * GAP_S - now_s, self.send_token, token + 1
             )
             return
         usage = {"prompt_tokens": self.prompt_tokens, "completion_tokens": token}
