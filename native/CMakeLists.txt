@@ -11,7 +11,7 @@ find_package(Threads REQUIRED)
 
 add_library(core STATIC
   attention.cpp packing.cpp projector.cpp sampler.cpp thread_pool.cpp transformer.cpp
-  kernels/available.cpp kernels/plain.cpp)
+  kernels/available.cpp kernels/reference.cpp)
 target_include_directories(core PUBLIC .)
 target_link_libraries(core PUBLIC Threads::Threads)
 # A multiply and an add are fused only where the source says so. Left to the compiler, a token could

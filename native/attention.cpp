@@ -5,11 +5,13 @@
 namespace firstword {
 namespace {
 
-// A segment this short has too few tasks to go round, so each of its spans becomes one.
+// A segment this short (a decode) cannot keep every thread busy, so each span of its keys becomes a
+// task of its own, as in flash-decoding.
 constexpr int kLongestSplitSegment = 8;
 
-// Spans are always folded from the first to the last, whether or not one task computed them all.
-void fold(Partial& into, const Partial& next, int width) {
+// Online softmax: rescales both parts to the larger maximum and adds them. Spans always merge from
+// first to last, however they were split into tasks, so the rounding is always the same.
+void merge(Partial& into, const Partial& next, int width) {
     if (next.total == 0) return;
     if (into.total == 0) {
         std::copy_n(next.mix, width, into.mix);
@@ -24,8 +26,8 @@ void fold(Partial& into, const Partial& next, int width) {
     into.largest = std::max(into.largest, next.largest);
 }
 
-void turn(float* __restrict low, float* __restrict high, const float* cosines, const float* sines,
-          int pairs) {
+void apply_rope(float* __restrict low, float* __restrict high, const float* cosines,
+                const float* sines, int pairs) {
     for (int i = 0; i < pairs; ++i) {
         const float a = low[i], b = high[i];
         low[i] = a * cosines[i] - b * sines[i];
@@ -54,30 +56,30 @@ void Attention::begin_step(std::span<const Segment> segments) {
     query_scales_.reshape(tokens_.size(), shape_.heads);
 
     const size_t rotaries = model_.rotaries.size();
-    turns_.reshape(tokens_.size() * rotaries, shape_.head_size);
+    rope_.reshape(tokens_.size() * rotaries, shape_.head_size);
     pool_.for_each(tokens_.size() * rotaries, [&](int row) {
         const Rotary& rotary = model_.rotaries[row % rotaries];
         const size_t pairs = rotary.frequencies.size();
         for (size_t i = 0; i < pairs; ++i) {
             const float angle = tokens_[row / rotaries].position * rotary.frequencies[i];
-            turns_[row][i] = std::cos(angle) * rotary.magnitude;
-            turns_[row][pairs + i] = std::sin(angle) * rotary.magnitude;
+            rope_[row][i] = std::cos(angle) * rotary.magnitude;
+            rope_[row][pairs + i] = std::sin(angle) * rotary.magnitude;
         }
     });
 }
 
-// Normalizes a query or key head if the layer says so, turns it to its position and rounds it.
-float Attention::shorten_head(int layer, int token, const float* head, const float* norm,
-                              int16_t* shorts) const {
+// Applies the layer's QK norm, if any, and RoPE to a query or key head, then quantizes it to int16.
+float Attention::quantize_head(int layer, int token, const float* head, const float* norm,
+                               int16_t* shorts) const {
     alignas(64) float values[kLargestHead];
     std::fill(std::copy_n(head, shape_.head_size, values), values + shape_.head_width(), 0.0f);
     if (norm) normalize(kernels_, values, shape_.head_size, norm, shape_.norm_epsilon, values);
 
     const int rotary = model_.layers[layer].rotary;
     const int pairs = model_.rotaries[rotary].frequencies.size();
-    const float* cosines = turns_[token * model_.rotaries.size() + rotary];
-    turn(values, values + pairs, cosines, cosines + pairs, pairs);
-    return kernels_.shorten(values, shape_.head_width(), kKeyLength, shorts);
+    const float* cosines = rope_[token * model_.rotaries.size() + rotary];
+    apply_rope(values, values + pairs, cosines, cosines + pairs, pairs);
+    return kernels_.quantize_int16(values, shape_.head_width(), kKeyLength, shorts);
 }
 
 void Attention::store(int layer, const Rows<float>& query_keys, const Rows<float>& values) {
@@ -87,9 +89,9 @@ void Attention::store(int layer, const Rows<float>& query_keys, const Rows<float
     pool_.for_each(tokens_.size(), [&](int token) {
         for (int head = 0; head < shape_.heads; ++head) {
             query_scales_[token][head] =
-                score_scale * shorten_head(layer, token, query_keys[token] + head * size,
-                                           weights.query_norm,
-                                           queries_[token * shape_.heads + head]);
+                score_scale * quantize_head(layer, token, query_keys[token] + head * size,
+                                            weights.query_norm,
+                                            queries_[token * shape_.heads + head]);
         }
         const auto [segment, position] = tokens_[token];
         const int slot = position % kPageTokens;
@@ -98,10 +100,10 @@ void Attention::store(int layer, const Rows<float>& query_keys, const Rows<float
             alignas(64) int16_t key[kLargestHead], value[kLargestHead];
             alignas(64) float padded[kLargestHead];
             page.key_scales[slot] =
-                shorten_head(layer, token, query_keys[token] + (shape_.heads + head) * size,
-                             weights.key_norm, key);
+                quantize_head(layer, token, query_keys[token] + (shape_.heads + head) * size,
+                              weights.key_norm, key);
             std::fill(std::copy_n(values[token] + head * size, size, padded), padded + width, 0.0f);
-            page.value_scales[slot] = kernels_.shorten(padded, width, kValueLength, value);
+            page.value_scales[slot] = kernels_.quantize_int16(padded, width, kValueLength, value);
             for (int base = 0; base < width; base += 16) {
                 int16_t* keys = page.shorts() + HeadPage::key_index(slot, base);
                 int16_t* mixed = page.shorts() + HeadPage::value_index(width, slot, base);
@@ -135,13 +137,13 @@ void Attention::attend(int layer, bool outputs_only) {
     tasks_.clear();
     results_.clear();
     partials_planned_ = 0;
-    const int tokens_a_task = kMostQueries / (shape_.heads / shape_.kv_heads);
+    const int tokens_per_task = kMostQueries / (shape_.heads / shape_.kv_heads);
     int end = 0;
     for (const Segment& segment : segments_) {
         end += segment.length();
         const int count = outputs_only ? segment.outputs : segment.length();
-        for (int first = end - count; first < end; first += tokens_a_task) {
-            plan(first, std::min(tokens_a_task, end - first), model_.layers[layer].window,
+        for (int first = end - count; first < end; first += tokens_per_task) {
+            plan(first, std::min(tokens_per_task, end - first), model_.layers[layer].window,
                  count <= kLongestSplitSegment);
         }
     }
@@ -157,10 +159,10 @@ void Attention::run(const Task& task, int layer) {
 
     alignas(64) float mixes[kMostQueries * kLargestHead];
     Partial latest[kMostQueries];
-    Partial* folded = &partials_[task.first_partial];
+    Partial* merged = &partials_[task.first_partial];
     for (int i = 0; i < count; ++i) {
         latest[i].mix = mixes + i * width;
-        folded[i].mix = mixes_[task.first_partial + i];
+        merged[i].mix = mixes_[task.first_partial + i];
     }
 
     for (int span = task.first_span; span < task.end_span; ++span) {
@@ -181,8 +183,8 @@ void Attention::run(const Task& task, int layer) {
             }
         }
         const bool first = span == task.first_span;
-        kernels_.attend({pages, width, queries, count, first ? folded : latest});
-        for (int i = 0; !first && i < count; ++i) fold(folded[i], latest[i], width);
+        kernels_.attend({pages, width, queries, count, first ? merged : latest});
+        for (int i = 0; !first && i < count; ++i) merge(merged[i], latest[i], width);
     }
 }
 
@@ -194,7 +196,7 @@ void Attention::result(int index, float* heads) const {
             &partials_[result.first + head / group * result.kv_stride + head % group];
         Partial whole = parts[0];
         for (int i = 1; i < result.count; ++i) {
-            fold(whole, parts[i * result.stride], shape_.head_size);
+            merge(whole, parts[i * result.stride], shape_.head_size);
         }
         const float inverse = 1 / whole.total;
         float* output = heads + head * shape_.head_size;

@@ -8,8 +8,8 @@
 
 namespace firstword {
 
-// Paged attention for the tokens of one step. It owns no keys or values: those lie in `pool`, as
-// [page][layer][head].
+// Paged attention for the tokens of one step. It owns no keys or values: those lie in `kv_pool`,
+// as [page][layer][head].
 class Attention {
   public:
     Attention(const Model& model, std::byte* kv_pool, const Kernels& kernels, ThreadPool& pool)
@@ -23,7 +23,7 @@ class Attention {
     // Attends for every token of the step, or only for those that need logits.
     void attend(int layer, bool outputs_only);
 
-    // The result for one of the tokens attended for, counted in order. May be called in parallel.
+    // The output for the index-th token that `attend` covered. May be called in parallel.
     void result(int index, float* heads) const;
 
   private:
@@ -31,7 +31,7 @@ class Attention {
         const Segment* segment;
         int position;
     };
-    // Some neighbouring tokens, with all the query heads of one key head, over some spans.
+    // Consecutive tokens, with all the query heads of one KV head, against a range of spans.
     struct Task {
         int first_token, tokens, kv_head, first_span, end_span, first_partial;
     };
@@ -42,8 +42,8 @@ class Attention {
     };
 
     HeadPage* head_page(int page, int layer, int kv_head) const;
-    float shorten_head(int layer, int token, const float* head, const float* norm,
-                       int16_t* shorts) const;
+    float quantize_head(int layer, int token, const float* head, const float* norm,
+                        int16_t* shorts) const;
     void plan(int first_token, int tokens, int window, bool split);
     void run(const Task& task, int layer);
     int first_key(int token, int window) const;
@@ -56,7 +56,7 @@ class Attention {
 
     std::span<const Segment> segments_;
     std::vector<Token> tokens_;
-    Rows<float> turns_;  // [token, rotary]: cosines, then sines
+    Rows<float> rope_;  // [token, rotary]: cosines, then sines
     Rows<int16_t> queries_;
     Rows<float> query_scales_;
     std::vector<Task> tasks_;

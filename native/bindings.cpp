@@ -1,4 +1,4 @@
-// The module firstword.backends.cpu._native. Every size is checked here, before a pointer is kept.
+// The Python module `_native`. Every size is checked here, before a pointer is kept.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
@@ -86,15 +86,15 @@ Model read_model(const Weights& weights, const Shape& shape, int mlp_size, int v
                  const std::vector<Rotary>& rotaries,
                  const std::vector<std::pair<int, int>>& layers) {
     const auto within = [](long size, long most) { return size > 0 && size <= most; };
-    bool sound = within(shape.hidden_size, 1 << 20) && within(mlp_size, 1 << 20) &&
+    bool valid = within(shape.hidden_size, 1 << 20) && within(mlp_size, 1 << 20) &&
                  within(vocabulary, 1 << 24) && within(shape.head_size, kLargestHead) &&
                  within(shape.kv_heads, 1 << 10) && shape.heads % shape.kv_heads == 0 &&
                  within(shape.heads / shape.kv_heads, kMostQueries) && !layers.empty();
     for (const Rotary& rotary : rotaries)
-        sound &= 2 * std::ssize(rotary.frequencies) <= shape.head_size;
+        valid &= 2 * std::ssize(rotary.frequencies) <= shape.head_size;
     for (const auto& [rotary, window] : layers)
-        sound &= size_t(rotary) < rotaries.size() && window > 0;
-    if (!sound) throw std::invalid_argument("the model's shape is outside what the kernels take");
+        valid &= size_t(rotary) < rotaries.size() && window > 0;
+    if (!valid) throw std::invalid_argument("the model's shape is outside what the kernels take");
 
     const char* embedding = weights.arrays.contains("embedding") ? "embedding" : "head";
     if (weights.formats.at(embedding) == Format::kQ4)

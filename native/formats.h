@@ -18,22 +18,24 @@ constexpr int round_up(int value, int unit) { return divide_up(value, unit) * un
 enum class Format { kF32, kQ8, kQ4 };
 
 constexpr int kPanelRows = 16;
-constexpr int kGroupSize = 64;  // inputs that are rotated together and share a scale
+constexpr int kGroupSize = 64;  // inputs that share a Hadamard transform and a scale
 constexpr int kQuads = kGroupSize / 4;
 
-// Byte b of quad q holds element q + 16 b of its group, so whole vectors pack by shifts alone.
+// A quad is the four bytes of one 32-bit lane. Byte b of quad q holds element q + 16 b of its
+// group, so whole vectors pack by shifts alone.
 constexpr int element_at(int quad, int byte) { return quad + kQuads * byte; }
 
-// AVX2 multiplies bytes into 16-bit sums, and widening those costs as much again. We widen once a
-// group: a 16-bit lane sums a chain of 32 products, those of the group's first or second half.
-// Scales keep each half's Euclidean length, in weights and in activations, within 181. By
-// Cauchy-Schwarz a chain then stays within 181^2 = 32,761, whatever the data.
+// AVX2 multiplies bytes into 16-bit sums, and widening those to 32 bits costs as much again, so we
+// widen only once a group. Each half of a group is a chain: 32 products summed in one 16-bit lane.
+// Scales keep a half's L2 norm within 181, in weights w and in activations x. By Cauchy-Schwarz,
+// |w . x| <= |w| |x| <= 181^2 = 32,761, which fits an int16 whatever the data.
 constexpr int kChainSize = kGroupSize / 2;
 constexpr float kChainLength = 181;
 constexpr float kChainLengthUnrounded = 178;  // rounding adds at most sqrt(32) / 2
 
-// x86 wants one operand unsigned, so weights are stored 128 too high. Partial sums then wrap around
-// harmlessly, but one pair of products saturates: two activations may sum to 32,767 / 255 at most.
+// x86 wants one operand unsigned, so a weight is stored as w + 128. Partial sums then wrap around
+// harmlessly, but vpmaddubsw saturates each pair of products, so a pair of activations must keep
+// |a + b| <= 32,767 / 255.
 constexpr int kWeightOffset = 128;
 constexpr int kLargestByte = 127;
 
@@ -52,8 +54,8 @@ struct Q4Tile {
     uint16_t scales[kPanelRows];  // bfloat16
 };
 
-// Close to the best 16 levels for a bell curve, which is what rotation makes of a group. They are
-// lopsided so that a negative scale is a second choice, and 31 sqrt(32) is within kChainLength.
+// Close to the best 16 levels for a Gaussian, which a group resembles after the Hadamard transform.
+// They are asymmetric, so a negative scale gives a second set to try. 31 sqrt(32) <= kChainLength.
 constexpr int8_t kQ4Levels[16] = {-31, -23, -18, -14, -10, -7, -4, -1, 2, 5, 8, 11, 15, 19, 24, 31};
 
 // The inputs of a matrix lie group by group, and token by token within a group.
@@ -84,7 +86,7 @@ constexpr int kSpanPages = 16;
 constexpr int kSpanTokens = kSpanPages * kPageTokens;  // attention splits only at multiples of this
 constexpr int kLargestHead = 256;
 
-// Euclidean lengths that keep every sum within 31 bits.
+// The L2 norms to which vectors are scaled. They keep every sum within 31 bits.
 constexpr float kKeyLength = 32000;  // queries too
 constexpr float kValueLength = 8191;
 constexpr float kLargestWeightSum = 260000;  // of a span's attention weights: 2^31 / kValueLength

@@ -21,21 +21,21 @@ struct PanelProduct {
     int tokens;
     float (*sums)[kPanelRows];
     int panels = 1;
-    int tile_tokens = 0;  // the most that pass over the weights at once; zero for the usual
+    int tile_tokens = 0;  // the most tokens in one register tile; zero for the default
 };
 
 struct Query {
     const int16_t* values;
-    float scale;  // to scores in units of ln 2
+    float scale;  // turns a dot product into a base-2 score: it includes log2(e)
     int begin;    // it sees the keys in [begin, end), counted from the start of the span
     int end;
 };
 
-// A softmax over some keys that is not yet divided by its total.
+// The state of an online softmax over some keys. Attention's output is mix / total.
 struct Partial {
-    float largest;  // score
-    float total;    // of 2^(score - largest); zero if it saw no key
-    float* mix;     // of the values, by those same weights
+    float largest;  // max(score)
+    float total;    // sum(2^(score - largest)); zero if it saw no key
+    float* mix;     // sum(2^(score - largest) * value)
 };
 
 constexpr int kMostQueries = 48;
@@ -52,27 +52,28 @@ struct SpanAttention {
 struct Kernels {
     const char* name;
     int widest_tile;  // in tokens
-    int tile_panels;  // how many it multiplies best together
+    int tile_panels;  // how many panels one register tile covers
 
-    // Multiplies 64 values by `balance`, applies a Hadamard transform, and rounds to bytes.
-    void (*quantize)(const float* values, const float* balance, ByteGroup* group);
+    // group = int8(hadamard(values * balance)), for 64 values
+    void (*quantize_int8)(const float* values, const float* balance, ByteGroup* group);
     void (*multiply)(Format format, const PanelProduct& product);
     void (*attend)(const SpanAttention& attention);
 
     // In the following, `count` is a multiple of 16.
     float (*sum_squares)(const float* values, int count);
-    // Scales to the given Euclidean length and rounds. Returns the scale that undoes it.
-    float (*shorten)(const float* values, int count, float length, int16_t* shorts);
+    // shorts = round(values / scale), with scale = L2 norm / length. Returns the scale.
+    float (*quantize_int16)(const float* values, int count, float length, int16_t* shorts);
     // gates = activation(gates) * ups
     void (*gate)(Activation activation, float* gates, const float* ups, int count);
     float (*largest)(const float* values, int count);
-    // The sum of exp((value - top) * sharpness) over the values above `floor`.
-    float (*mass_above)(const float* values, int count, float floor, float top, float sharpness);
+    // sum(exp((value - top) * inverse_temperature)) over the values above `floor`
+    float (*mass_above)(const float* values, int count, float floor, float top,
+                        float inverse_temperature);
 };
 
-extern const Kernels kPlainKernels;
+extern const Kernels kReferenceKernels;
 
-// Those that this CPU can run, the fastest first and plain C++ last.
+// Those that this CPU can run, the fastest first and the reference kernels last.
 std::vector<const Kernels*> available_kernels();
 
 }  // namespace firstword

@@ -11,17 +11,16 @@ struct Matrix {
     Format format = Format::kF32;
     int rows = 0, columns = 0;
     const std::byte* tiles = nullptr;
-    const float* balance =
-        nullptr;                  // a factor for each input, to whole groups; the weights undo it
-    const float* bias = nullptr;  // optional, to whole panels
-    float* energy = nullptr;      // optional: gathers each input's squares, for calibration
+    const float* balance = nullptr;  // multiplies each input, and the weights are divided by it
+    const float* bias = nullptr;     // optional, padded to whole panels
+    float* energy = nullptr;         // optional: receives each input's sum of squares
 
     int panels() const { return divide_up(rows, kPanelRows); }
     int groups() const { return divide_up(columns, kGroupSize); }
 };
 
 struct Rotary {
-    std::vector<float> frequencies;  // one for each pair of dimensions that turns
+    std::vector<float> frequencies;  // RoPE's, one for each pair of rotated dimensions
     float magnitude = 1;
 };
 
@@ -31,7 +30,7 @@ struct Layer {
     Matrix value;
     const float* query_norm;  // optional, like key_norm and the two output norms
     const float* key_norm;
-    int rotary;  // which of the model's
+    int rotary;  // an index into Model::rotaries
     int window;  // how many tokens a query sees, itself included
     Matrix attention_output;
     const float* attention_output_norm;
@@ -57,7 +56,7 @@ struct Model {
     std::vector<Rotary> rotaries;
     std::vector<Layer> layers;
     const float* final_norm;
-    Matrix embedding, head;  // often one and the same
+    Matrix embedding, head;  // the same matrix, if they are tied
 };
 
 // Consecutive tokens of one sequence, within a step.

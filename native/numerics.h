@@ -1,4 +1,4 @@
-// Scalar arithmetic that packing and the plain kernels share.
+// Scalar arithmetic that packing and the reference kernels share.
 #pragma once
 
 #include <bit>
@@ -10,7 +10,7 @@ namespace firstword {
 
 inline float from_bfloat16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
-// Away from zero, so that a scale never becomes too small for what it was chosen to hold.
+// Rounds away from zero: with a smaller scale, quantized values could overflow.
 inline uint16_t to_bfloat16_up(float value) {
     return static_cast<uint16_t>((std::bit_cast<uint32_t>(value) + 0xFFFF) >> 16);
 }
@@ -26,7 +26,7 @@ inline int32_t nearest(float value) {
 
 // The 64-point Hadamard transform. It spreads an outlier over its group, and as weights and
 // activations both get it, their product only grows by a factor of 64.
-inline void rotate(float* group) {
+inline void hadamard(float* group) {
     for (int distance = 1; distance < kGroupSize; distance *= 2) {
         for (int base = 0; base < kGroupSize; base += 2 * distance) {
             for (int i = base; i < base + distance; ++i) {
@@ -38,6 +38,6 @@ inline void rotate(float* group) {
     }
 }
 
-constexpr float kTiniestScale = 1e-30f;  // stands in for zero, which has no inverse
+constexpr float kSmallestScale = 1e-30f;  // stands in for zero, which has no inverse
 
 }  // namespace firstword

@@ -11,9 +11,9 @@ namespace {
 
 using Group = std::array<float, kGroupSize>;
 
-// The factor of 64 that two rotations leave in a product is taken out here.
-Group rotated(Group group) {
-    rotate(group.data());
+// hadamard(w) . hadamard(x) = 64 (w . x), so the weights are divided by 64.
+Group transformed(Group group) {
+    hadamard(group.data());
     for (float& weight : group) weight /= kGroupSize;
     return group;
 }
@@ -28,14 +28,14 @@ void pack_row(const Group& weights, int row, F32Tile& tile) {
     for (int column = 0; column < kGroupSize; ++column) tile.weights[column][row] = weights[column];
 }
 
-void pack_row(const Group& unrotated, int row, Q8Tile& tile) {
-    const Group weights = rotated(unrotated);
+void pack_row(const Group& original, int row, Q8Tile& tile) {
+    const Group weights = transformed(original);
     float peak = 0;
     for (float weight : weights) peak = std::max(peak, std::abs(weight));
     const float longest =
         std::max(length(&weights[0], kChainSize), length(&weights[kChainSize], kChainSize));
     tile.scales[row] = to_bfloat16_up(
-        std::max({kTiniestScale, peak / kLargestByte, longest / kChainLengthUnrounded}));
+        std::max({kSmallestScale, peak / kLargestByte, longest / kChainLengthUnrounded}));
 
     const float inverse = 1 / from_bfloat16(tile.scales[row]);
     for (int quad = 0; quad < kQuads; ++quad) {
@@ -63,7 +63,7 @@ int half_step(float value) {
 
 struct Fit {
     float scale;
-    float explained;  // of the weights' sum of squares
+    float explained;  // squared error = sum(weight^2) - explained
 };
 
 // Rounds with one scale, then gives the least-squares scale for the levels that this chose.
@@ -84,11 +84,11 @@ Fit fit_levels(const Group& weights, float scale) {
     return {along[0] / squares[0], along[0] * (along[0] / squares[0])};
 }
 
-// The error is a jagged function of the scale, so try many around the one that suits a bell curve.
+// The error is a jagged function of the scale, so try many around the one that suits a Gaussian.
 float search_q4_scale(const Group& weights) {
     constexpr float kLevelsPerDeviation = 11.5f;
     const float usual = length(weights.data(), kGroupSize) / 8 / kLevelsPerDeviation;
-    if (!(usual > kTiniestScale)) return kTiniestScale;
+    if (!(usual > kSmallestScale)) return kSmallestScale;
     Fit best = {usual, 0};
     for (float factor = 0.76f; factor < 1.3f; factor *= 1.06f) {
         for (float sign : {1.0f, -1.0f}) {
@@ -99,8 +99,8 @@ float search_q4_scale(const Group& weights) {
     return fit_levels(weights, best.scale).scale;
 }
 
-void pack_row(const Group& unrotated, int row, Q4Tile& tile) {
-    const Group weights = rotated(unrotated);
+void pack_row(const Group& original, int row, Q4Tile& tile) {
+    const Group weights = transformed(original);
     tile.scales[row] = to_bfloat16_up(search_q4_scale(weights));
     const float inverse = 1 / from_bfloat16(tile.scales[row]);
     const auto index = [&](int quad, int byte) {
@@ -147,7 +147,7 @@ void unpack_row(const Matrix& matrix, int row, float* weights) {
         for (int i = 0; i < kGroupSize; ++i) {
             weights[i] = tile.quads[i % kQuads][lane][i / kQuads] - kWeightOffset;
         }
-        rotate(weights);
+        hadamard(weights);
         const float scale = from_bfloat16(tile.scales[lane]);
         for (int i = 0; i < kGroupSize; ++i)
             weights[i] *= scale * matrix.balance[group * kGroupSize + i];

@@ -7,7 +7,7 @@
 namespace firstword {
 namespace {
 
-// Their sums stay in the first-level cache. It is a multiple of every instruction set's tile.
+// The sums of this many tokens stay in the L1 cache. It is a multiple of every kTileTokens.
 constexpr int kTokensAtOnce = 180;
 constexpr int kMostPanels = 2;
 
@@ -36,7 +36,7 @@ void Projector::encode(const Matrix& matrix, int token, const float* values) {
         if (matrix.format == Format::kF32) {
             std::copy_n(values + first, kGroupSize, floats_[group][token].values);
         } else {
-            kernels_.quantize(values + first, matrix.balance + first, &bytes_[group][token]);
+            kernels_.quantize_int8(values + first, matrix.balance + first, &bytes_[group][token]);
         }
     }
 }
@@ -96,7 +96,7 @@ void Projector::multiply_gated(const Matrix& gate_up, Activation activation, Row
     });
 }
 
-// Reads the inputs back from their bytes, so that the usual path pays nothing for calibration.
+// energy[column] += input^2. It dequantizes the inputs, so that serving pays nothing for this.
 void Projector::gather_energy(const Matrix& matrix) const {
     pool_.for_each(matrix.groups(), [&](int group) {
         for (int token = 0; token < tokens_; ++token) {
@@ -107,7 +107,7 @@ void Projector::gather_energy(const Matrix& matrix) const {
                     values[element_at(quad, byte)] = input.quads[quad][byte] * input.scale;
                 }
             }
-            rotate(values);
+            hadamard(values);
             for (int i = 0, column = group * kGroupSize; i < kGroupSize; ++i, ++column) {
                 const float value = values[i] / kGroupSize / matrix.balance[column];
                 matrix.energy[column] += value * value;

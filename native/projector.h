@@ -8,7 +8,7 @@
 
 namespace firstword {
 
-// Multiplies a step's tokens by matrices: `encode` each token, then `multiply` them all.
+// The linear layers: `encode` (quantize) each token's input, then `multiply` them all.
 class Projector {
   public:
     Projector(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}

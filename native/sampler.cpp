@@ -12,7 +12,7 @@ namespace {
 using Scores = std::span<float>;  // padded with minus infinity
 using Ranked = std::pair<int, float>;
 
-constexpr float kColdest = 1e-6f;  // below this, only the best token has any chance
+constexpr float kLeastTemperature = 1e-6f;  // sampling is greedy below this temperature
 constexpr int kNoiseBits = 32;
 
 // SplitMix64's output function.
@@ -25,14 +25,14 @@ uint32_t noise(uint64_t key, int token) {
 
 double gumbel(uint32_t noise) { return -std::log(-std::log(std::ldexp(noise + 0.5, -kNoiseBits))); }
 
-// For u = 1 - 2^-k, -ln(-ln u) is under k ln 2. That rules out nearly all tokens without
-// logarithms.
+// An upper bound that rules out nearly all tokens without a logarithm: noise with k - 1 leading
+// ones has u < 1 - 2^-k, and so -ln(-ln u) < k ln 2.
 float gumbel_bound(uint32_t noise) {
     return static_cast<float>(std::countl_one(noise) + 1) * std::numbers::ln2_v<float> + 0.01f;
 }
 
 // The best first; the lower token first among equals.
-std::vector<Ranked> best_few(Scores scores, size_t count) {
+std::vector<Ranked> top_k(Scores scores, size_t count) {
     const auto better = [](const Ranked& a, const Ranked& b) {
         return a.second > b.second || (a.second == b.second && a.first < b.first);
     };
@@ -61,17 +61,17 @@ void adjust(Scores scores, const Draw& draw) {
     }
 }
 
-// The token above `floor` whose score plus noise is highest.
-int race(Scores scores, int favourite, float floor, float sharpness, uint64_t key) {
-    const float top = scores[favourite];
-    int winner = favourite;
-    double lead = gumbel(noise(key, favourite));
+// argmax((score - top) / temperature + gumbel) over the tokens that score above `floor`.
+int gumbel_max(Scores scores, int greedy, float floor, float inverse_temperature, uint64_t key) {
+    const float top = scores[greedy];
+    int winner = greedy;
+    double best = gumbel(noise(key, greedy));
     for (int token = 0; token < std::ssize(scores); ++token) {
-        const float handicap = (scores[token] - top) * sharpness;
-        const uint32_t luck = noise(key, token);
-        if (handicap + gumbel_bound(luck) <= lead || !(scores[token] > floor)) continue;
-        if (const double result = handicap + gumbel(luck); result > lead) {
-            lead = result;
+        const float shifted = (scores[token] - top) * inverse_temperature;
+        const uint32_t bits = noise(key, token);
+        if (shifted + gumbel_bound(bits) <= best || !(scores[token] > floor)) continue;
+        if (const double result = shifted + gumbel(bits); result > best) {
+            best = result;
             winner = token;
         }
     }
@@ -80,24 +80,25 @@ int race(Scores scores, int favourite, float floor, float sharpness, uint64_t ke
 
 int choose(const Kernels& kernels, Scores scores, const Draw& draw) {
     const float top = kernels.largest(scores.data(), scores.size());
-    const int favourite = std::ranges::find(scores, top) - scores.begin();
-    if (!std::isfinite(top) || favourite == std::ssize(scores)) return 0;
-    if (draw.temperature < kColdest) return favourite;
+    const int greedy = std::ranges::find(scores, top) - scores.begin();
+    if (!std::isfinite(top) || greedy == std::ssize(scores)) return 0;
+    if (draw.temperature < kLeastTemperature) return greedy;
 
-    const float sharpness = 1 / draw.temperature;
+    const float inverse_temperature = 1 / draw.temperature;
     const auto just_under = [](float score) { return std::nextafter(score, -INFINITY); };
     const auto mass_above = [&](float floor) {
-        return kernels.mass_above(scores.data(), scores.size(), floor, top, sharpness);
+        return kernels.mass_above(scores.data(), scores.size(), floor, top, inverse_temperature);
     };
     float floor = -INFINITY;
-    if (draw.top_k > 0) floor = just_under(best_few(scores, draw.top_k).back().second);
+    if (draw.top_k > 0) floor = just_under(top_k(scores, draw.top_k).back().second);
     const float nucleus = draw.top_p < 1 ? draw.top_p * mass_above(floor) : INFINITY;
     if (draw.min_p > 0) {
         floor = std::max(floor, just_under(top + std::log(draw.min_p) * draw.temperature));
     }
-    // A winner from outside the nucleus rules out itself and all below it, and the race is rerun.
+    // Top-p by rejection: a winner outside the nucleus rules out itself and every lower score, and
+    // Gumbel-max runs again with the same noise.
     while (true) {
-        const int winner = race(scores, favourite, floor, sharpness, draw.key);
+        const int winner = gumbel_max(scores, greedy, floor, inverse_temperature, draw.key);
         floor = scores[winner];
         if (draw.top_p >= 1 || floor == top || mass_above(floor) < nucleus) return winner;
     }
@@ -111,7 +112,7 @@ Sample sample(const Kernels& kernels, float* logits, int vocabulary, const Draw&
     const std::vector<float> own(logits, logits + (draw.top_logprobs < 0 ? 0 : scores.size()));
 
     Sample result;
-    if (!own.empty()) result.top_logprobs = best_few(scores.first(vocabulary), draw.top_logprobs);
+    if (!own.empty()) result.top_logprobs = top_k(scores.first(vocabulary), draw.top_logprobs);
     adjust(scores.first(vocabulary), draw);
     result.token = draw.given >= 0 ? draw.given : choose(kernels, scores, draw);
     if (own.empty()) return result;

@@ -1,4 +1,4 @@
-// The sampling rule of firstword/scheduling/sampling.py, without a sort over the vocabulary.
+// The sampling rule of serving/scheduling/sampling.py, without a sort over the vocabulary.
 #pragma once
 
 #include <cstdint>

@@ -3,7 +3,7 @@
 namespace firstword {
 namespace {
 
-// Past a few microseconds, what we wait for may itself be waiting for this core.
+// After a few microseconds it yields, as the thread that it waits for may need this core.
 void spin(int round) {
     if (round > 256) return std::this_thread::yield();
 #if defined(__x86_64__)
@@ -17,7 +17,7 @@ constexpr int kSpinsBeforeSleep = 2048;
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : stretches_(threads) {
+ThreadPool::ThreadPool(int threads) : ranges_(threads) {
     for (int thread = 1; thread < threads; ++thread) {
         workers_.emplace_back(&ThreadPool::work, this, thread);
     }
@@ -29,7 +29,7 @@ ThreadPool::~ThreadPool() {
     for (std::thread& worker : workers_) worker.join();
 }
 
-bool ThreadPool::Stretch::take(bool from_front, int& task) {
+bool ThreadPool::TaskRange::take(bool from_front, int& task) {
     uint64_t seen = bounds.load(std::memory_order_relaxed);
     while (true) {
         const auto next = static_cast<uint32_t>(seen), end = static_cast<uint32_t>(seen >> 32);
@@ -42,28 +42,29 @@ bool ThreadPool::Stretch::take(bool from_front, int& task) {
 
 void ThreadPool::run(int tasks) {
     unfinished_.store(tasks, std::memory_order_relaxed);
-    for (uint64_t thread = 0; thread < stretches_.size(); ++thread) {
+    for (uint64_t thread = 0; thread < ranges_.size(); ++thread) {
         const uint64_t begin = tasks * thread / size(), end = tasks * (thread + 1) / size();
-        stretches_[thread].bounds.store(end << 32 | begin, std::memory_order_release);
+        ranges_[thread].bounds.store(end << 32 | begin, std::memory_order_release);
     }
     resting_.store(false, std::memory_order_relaxed);
     ++loops_;
     if (sleepers_ > 0) {
         {
+            // Once the mutex is free, each worker is either waiting or has yet to check loops_.
             std::lock_guard lock(mutex_);
-        }  // a worker is either still to look at loops_, or waiting
+        }
         wake_.notify_all();
     }
     take_tasks(0);
     for (int round = 0; unfinished_.load(std::memory_order_acquire) > 0; ++round) spin(round);
 }
 
-// A task that was taken is unfinished, so its loop's body is still in place.
+// body_ is valid whenever a task could be taken, because run() waits for that task.
 void ThreadPool::take_tasks(int thread) {
     int finished = 0;
     for (int distance = 0; distance < size(); ++distance) {
-        Stretch& stretch = stretches_[(thread + distance) % size()];
-        for (int task; stretch.take(distance == 0, task); ++finished) call_(body_, task);
+        TaskRange& range = ranges_[(thread + distance) % size()];
+        for (int task; range.take(distance == 0, task); ++finished) call_(body_, task);
     }
     if (finished > 0) unfinished_.fetch_sub(finished, std::memory_order_release);
 }

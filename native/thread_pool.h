@@ -11,15 +11,15 @@ namespace firstword {
 
 // Runs the hundreds of short parallel loops of a step.
 //
-// Each thread starts on its own stretch of the tasks, which keeps its reads from memory in one
-// stream, and then takes from the far end of the others'. A loop ends when its tasks do, so a
-// thread that lost its core to the HTTP server holds up only the task in its hands.
+// Work stealing: each thread starts on its own range of tasks, which keeps its memory reads
+// sequential, and then steals from the end of the others'. A loop ends when its tasks do, so a
+// descheduled thread delays only the task that it is running.
 class ThreadPool {
   public:
     explicit ThreadPool(int threads);
     ~ThreadPool();
 
-    int size() const { return static_cast<int>(stretches_.size()); }
+    int size() const { return static_cast<int>(ranges_.size()); }
 
     // Calls body(task) for each task in [0, tasks), on the calling thread too. Body must not throw.
     template <class Body>
@@ -37,8 +37,8 @@ class ThreadPool {
     void rest() { resting_.store(true, std::memory_order_relaxed); }
 
   private:
-    struct alignas(128) Stretch {
-        std::atomic<uint64_t> bounds{0};  // the next task, and above it the end
+    struct alignas(128) TaskRange {
+        std::atomic<uint64_t> bounds{0};  // end << 32 | next
         bool take(bool from_front, int& task);
     };
 
@@ -47,7 +47,7 @@ class ThreadPool {
     void work(int thread);
     void await_loop_after(uint64_t seen);
 
-    std::vector<Stretch> stretches_;
+    std::vector<TaskRange> ranges_;
     const void* body_ = nullptr;
     void (*call_)(const void*, int) = nullptr;
     alignas(128) std::atomic<int> unfinished_{0};

@@ -91,7 +91,7 @@ bool Transformer::run_layers(const Step& step) {
         projector_.multiply(layer.value, values_);
         attention_.store(index, query_keys_, values_);
 
-        // Later tokens need only the last layer's keys and values, not what it makes of them.
+        // In the last layer, a token that needs no logits is done once its KV is stored.
         const bool last = &layer == &model_.layers.back();
         if (last) keep_outputs(step.segments);
         attention_.attend(index, last);

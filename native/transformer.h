@@ -13,11 +13,11 @@ namespace firstword {
 struct Step {
     std::span<const Segment> segments;
     std::span<const Draw> draws;                 // one for each output of each segment
-    const std::atomic<bool>* abandon = nullptr;  // optional: looked at between layers
+    const std::atomic<bool>* abandon = nullptr;  // optional interrupt, checked between layers
     float* logits = nullptr;                     // optional: receives [output][vocabulary]
 };
 
-// The one forward pass. It runs one step at a time.
+// The forward pass of every architecture. It runs one step at a time.
 class Transformer {
   public:
     Transformer(Model model, std::span<std::byte> kv_pool, const Kernels& kernels,

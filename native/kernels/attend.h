@@ -40,8 +40,8 @@ FIRSTWORD_INLINE void add_eight_pairs(ShortSums (&sums)[kRows][kPanels * kPanelV
     }
 }
 
-// Against the pages from `first` on. Scores still lack their query's scale. The pages before
-// `fetch_end` are not in the processor's cache yet.
+// Q K^T for kPages pages from `first` on, without the queries' scales. It prefetches the next
+// pages, up to `fetch_end`.
 template <int kQueries, int kPages>
 FIRSTWORD_INLINE void score(const SpanAttention& span, int first, int fetch_end,
                             const int16_t (*queries)[kLargestHead], float (*scores)[kSpanTokens]) {
@@ -67,16 +67,16 @@ FIRSTWORD_INLINE void score(const SpanAttention& span, int first, int fetch_end,
     }
 }
 
-// Sets the keys of the query's first and last page that it does not see.
-FIRSTWORD_INLINE void fill_unseen(const Query& query, float* row, float value) {
+// Writes `value` for the masked keys in the query's first and last page.
+FIRSTWORD_INLINE void fill_masked(const Query& query, float* row, float value) {
     for (int key = query.begin; key % kPageTokens != 0;) row[--key] = value;
     for (int key = query.end; key % kPageTokens != 0;) row[key++] = value;
 }
 
-// Turns one query's scores into 16-bit weights, with the values' scales folded in, and zero for the
-// rest of `pages`. Returns the scale of those weights.
-float weigh(const SpanAttention& span, PageRange pages, const Query& query, float* scores,
-            int16_t* weights, Partial& result) {
+// weights = int16(2^(score - largest) * value_scale / scale) for one query, and zero for the keys
+// of `pages` that it does not see. Returns `scale`.
+float softmax(const SpanAttention& span, PageRange pages, const Query& query, float* scores,
+              int16_t* weights, Partial& result) {
     const PageRange own = query.begin < query.end ? pages_seen(query) : PageRange{0, 0};
     for (int p = pages.begin; p < pages.end; ++p) {
         if (p < own.begin || p >= own.end)
@@ -86,10 +86,10 @@ float weigh(const SpanAttention& span, PageRange pages, const Query& query, floa
     if (own.begin == own.end) return 0;
 
     const int begin = own.begin * kPageTokens, end = own.end * kPageTokens;
-    fill_unseen(query, scores, -kInfinity);
+    fill_masked(query, scores, -kInfinity);
     const float top = largest(scores + begin, end - begin);
 
-    // An unseen key weighs 2^-100, which changes no sum and rounds to a weight of zero.
+    // A masked key weighs 2^-100, which changes no sum and rounds to a weight of zero.
     Floats totals{}, sums{}, peaks{};
     for (int p = own.begin; p < own.end; ++p) {
         FIRSTWORD_UNROLL
@@ -108,7 +108,7 @@ float weigh(const SpanAttention& span, PageRange pages, const Query& query, floa
 
     const float scale = larger(
         larger(largest_lane(peaks) * (1.0f / 32767), sum_lanes(sums) * (1 / kLargestWeightSum)),
-        kTiniestScale);
+        kSmallestScale);
     const float inverse = 1 / scale;
     for (int key = begin; key < end; key += kLanes) {
         store(weights + key, to_shorts(load<Floats>(scores + key) * inverse));
@@ -116,11 +116,11 @@ float weigh(const SpanAttention& span, PageRange pages, const Query& query, floa
     return scale;
 }
 
-// For kPanels times 16 dimensions, from `first` on.
+// weights times V, for 16 * kPanels dimensions from `first` on.
 template <int kQueries, int kPanels>
-FIRSTWORD_INLINE void mix(const SpanAttention& span, PageRange pages, int first,
-                          const int16_t (*weights)[kSpanTokens], const float* scales,
-                          Partial* results) {
+FIRSTWORD_INLINE void sum_values(const SpanAttention& span, PageRange pages, int first,
+                                 const int16_t (*weights)[kSpanTokens], const float* scales,
+                                 Partial* results) {
     ShortSums sums[kQueries][kPanels * kPanelVectors];
     for (int p = pages.begin; p < pages.end; ++p) {
         const int16_t* values[kPanels];
@@ -158,11 +158,12 @@ void attend_tile(const SpanAttention& span, int first) {
         score<kQueries, kPages>(span, page, first == 0 ? pages.end : 0, queries, scores);
     });
     for (int q = 0; q < kQueries; ++q) {
-        scales[q] = weigh(span, pages, span.queries[first + q], scores[q], weights[q],
-                          span.results[first + q]);
+        scales[q] = softmax(span, pages, span.queries[first + q], scores[q], weights[q],
+                            span.results[first + q]);
     }
     in_runs<kTilePanels>(0, span.width / 16, [&]<int kPanels>(int panel) {
-        mix<kQueries, kPanels>(span, pages, 16 * panel, weights, scales, span.results + first);
+        sum_values<kQueries, kPanels>(span, pages, 16 * panel, weights, scales,
+                                      span.results + first);
     });
 }
 

@@ -25,7 +25,7 @@ std::vector<const Kernels*> available_kernels() {
 #elif defined(__aarch64__) && defined(__APPLE__)
     kernels.push_back(&kNeonKernels);  // every Arm Mac has the dot product
 #endif
-    kernels.push_back(&kPlainKernels);
+    kernels.push_back(&kReferenceKernels);
     return kernels;
 }
 

@@ -37,8 +37,9 @@ float sum_squares(const float* values, int count) {
     return sum_lanes(sums);
 }
 
-float shorten(const float* values, int count, float length, int16_t* shorts) {
-    const float scale = larger(__builtin_sqrtf(sum_squares(values, count)) / length, kTiniestScale);
+float quantize_int16(const float* values, int count, float length, int16_t* shorts) {
+    const float scale =
+        larger(__builtin_sqrtf(sum_squares(values, count)) / length, kSmallestScale);
     const float inverse = 1 / scale;
     for (int i = 0; i < count; i += kLanes) {
         store(shorts + i, to_shorts(load<Floats>(values + i) * inverse));
@@ -54,8 +55,8 @@ void gate(Activation activation, float* gates, const float* ups, int count) {
     for (int i = 0; i < count; i += kLanes) {
         const auto x = load<Floats>(gates + i);
         const Floats exponent = x * multiply_add(x * cubic, x, linear);
-        const Floats odds_against = power_of_two(-larger(exponent, splat(-60)));
-        store(gates + i, x * load<Floats>(ups + i) / (1 + odds_against));
+        const Floats exp_negative = power_of_two(-larger(exponent, splat(-60)));
+        store(gates + i, x * load<Floats>(ups + i) / (1 + exp_negative));
     }
 }
 
@@ -65,11 +66,12 @@ float largest(const float* values, int count) {
     return largest_lane(tops);
 }
 
-float mass_above(const float* values, int count, float floor, float top, float sharpness) {
+float mass_above(const float* values, int count, float floor, float top,
+                 float inverse_temperature) {
     Floats masses{};
     for (int i = 0; i < count; i += kLanes) {
         const auto x = load<Floats>(values + i);
-        masses += x > floor ? power_of_two((x - top) * (sharpness * kLog2E)) : Floats{};
+        masses += x > floor ? power_of_two((x - top) * (inverse_temperature * kLog2E)) : Floats{};
     }
     return sum_lanes(masses);
 }

@@ -18,12 +18,12 @@ FIRSTWORD_INLINE void in_runs(int first, int end, Body body, int most = kMost) {
     }
 }
 
-// Whether one a little wider than the usual pays depends on the CPU, so `firstword tune` times it.
+// A tile a little wider than the default is faster on some CPUs, so `firstword tune` times it.
 constexpr int kWidestTile = kTileTokens + divide_up(kTileTokens, 6);
 
-// With few tokens, memory sets the pace, and it delivers most when asked for a line at a time from
-// just far enough ahead to cover its latency.
-constexpr int kStreamAheadBytes = 768;
+// A decode step is bound by memory bandwidth, which is highest when one cache line at a time is
+// prefetched from just far enough ahead to cover the latency.
+constexpr int kPrefetchAheadBytes = 768;
 
 FIRSTWORD_INLINE void prefetch(const void* address, int bytes_ahead) {
     __builtin_prefetch(static_cast<const char*>(address) + bytes_ahead);
@@ -63,7 +63,7 @@ struct Tiles {
 };
 
 // For the tokens from `first` on. Leaves the weights in `unpacked`, if that is given.
-template <int kTokens, bool kStreaming, int kPanels, class Tile>
+template <int kTokens, bool kMemoryBound, int kPanels, class Tile>
 FIRSTWORD_INLINE void add_products(const Tiles<kPanels, Tile> tiles, const ByteGroup* inputs,
                                    int first, Q8Tile* unpacked = nullptr) {
     constexpr int kVectors = kPanels * kPanelVectors;
@@ -80,8 +80,8 @@ FIRSTWORD_INLINE void add_products(const Tiles<kPanels, Tile> tiles, const ByteG
         FIRSTWORD_UNROLL
         for (int v = 0; v < kVectors; ++v) {
             const int part = v % kPanelVectors;
-            if (kStreaming && part == 0 && quad * 64 < int{sizeof(Tile)}) {
-                prefetch(&tiles.tile(v), kStreamAheadBytes + quad * 64);
+            if (kMemoryBound && part == 0 && quad * 64 < int{sizeof(Tile)}) {
+                prefetch(&tiles.tile(v), kPrefetchAheadBytes + quad * 64);
             }
             weights[v] = load_quads(tiles.tile(v), quad, part);
             if (unpacked) store(unpacked[v / kPanelVectors].quads[quad][part * kLanes], weights[v]);

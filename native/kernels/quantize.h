@@ -1,4 +1,4 @@
-// Turns a group of activations into bytes, without leaving the registers.
+// Quantizes a group of activations to int8, without leaving the registers.
 #pragma once
 
 #include "kernels/elementwise.h"
@@ -10,17 +10,17 @@ constexpr int kGroupVectors = kGroupSize / kLanes;
 constexpr int kQuadVectors = kQuads / kLanes;
 
 template <int kDistance = 1>
-FIRSTWORD_INLINE Floats rotate_lanes(Floats x) {
+FIRSTWORD_INLINE Floats hadamard_lanes(Floats x) {
     if constexpr (kDistance == kLanes) {
         return x;
     } else {
         const Floats signs = (lane_numbers(EachLane{}) & kDistance) != 0 ? splat(-1) : splat(1);
-        return rotate_lanes<2 * kDistance>(
+        return hadamard_lanes<2 * kDistance>(
             multiply_add(x, signs, exchange<kDistance>(x, EachLane{})));
     }
 }
 
-FIRSTWORD_INLINE void rotate_vectors(Floats (&x)[kGroupVectors]) {
+FIRSTWORD_INLINE void hadamard_vectors(Floats (&x)[kGroupVectors]) {
     FIRSTWORD_UNROLL
     for (int stage = 0; stage < __builtin_ctz(kGroupVectors); ++stage) {
         const int distance = 1 << stage;
@@ -50,16 +50,17 @@ FIRSTWORD_INLINE float safe_scale(const Floats (&x)[kGroupVectors]) {
     const float length = __builtin_sqrtf(larger(sum_lanes(squares[0]), sum_lanes(squares[1])));
     const float scale =
         larger(length * (1 / kChainLengthUnrounded), largest_lane(peaks) * (1.0f / kLargestByte));
-    return larger(scale, kTiniestScale);
+    return larger(scale, kSmallestScale);
 }
 
-void quantize(const float* values, const float* balance, ByteGroup* group) {
+void quantize_int8(const float* values, const float* balance, ByteGroup* group) {
     Floats x[kGroupVectors];
     FIRSTWORD_UNROLL
     for (int i = 0; i < kGroupVectors; ++i) {
-        x[i] = rotate_lanes(load<Floats>(values + i * kLanes) * load<Floats>(balance + i * kLanes));
+        x[i] =
+            hadamard_lanes(load<Floats>(values + i * kLanes) * load<Floats>(balance + i * kLanes));
     }
-    rotate_vectors(x);
+    hadamard_vectors(x);
 
     const float scale = safe_scale(x), inverse = 1 / scale;
     Words sums[2] = {};

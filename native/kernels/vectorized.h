@@ -10,8 +10,8 @@ namespace firstword {
 namespace {
 
 constexpr Kernels vectorized_kernels(const char* name) {
-    return {name,        kWidestTile, kTilePanels, quantize, multiply,  attend,
-            sum_squares, shorten,     gate,        largest,  mass_above};
+    return {name,        kWidestTile,    kTilePanels, quantize_int8, multiply,  attend,
+            sum_squares, quantize_int16, gate,        largest,       mass_above};
 }
 
 }  // namespace

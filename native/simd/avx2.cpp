@@ -27,11 +27,11 @@ FIRSTWORD_INLINE Ints look_up_bytes(const void* table, Ints indexes) {
         _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indexes)));
 }
 
-// Integer sums are associative, and compilers use that to compute all products first and spill
-// them.
+// Integer addition is associative, so a compiler may compute all the products first and spill them
+// to the stack. This barrier stops that.
 FIRSTWORD_INLINE void keep_in_order(__m256i& sums) { asm volatile("" : "+x"(sums)); }
 
-// Two chains a lane, in 16 bits each.
+// A lane holds two 16-bit sums, one for each half of the group: see kChainSize.
 struct ByteSums {
     __m256i chains;
 

@@ -7,7 +7,7 @@
 namespace firstword {
 namespace {
 
-// A panel is four vectors, of 32 registers. A sum of shorts takes two registers.
+// There are 32 registers. A panel takes four of them, and each int16 sum takes two.
 constexpr int kTileTokens = 5;
 constexpr int kTilePanels = 1;
 constexpr int kTileQueries = 3;

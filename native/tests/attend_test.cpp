@@ -5,12 +5,12 @@ namespace firstword::testing {
 namespace {
 
 // With `aligned`, every vector points the same way along one axis: sums are then at their largest.
-void check_span(int width, float sharpness, bool aligned) {
+void check_span(int width, float score_scale, bool aligned) {
     std::mt19937 random(width);
     const auto shorts_of = [&](float length, int16_t* shorts) {
-        auto values = bell_curve(random, width, aligned ? 0 : 1);
+        auto values = gaussian(random, width, aligned ? 0 : 1);
         if (aligned) values[1] = -1;
-        return kPlainKernels.shorten(values.data(), width, length, shorts);
+        return kReferenceKernels.quantize_int16(values.data(), width, length, shorts);
     };
     std::vector<float> memory(kSpanPages * HeadPage::bytes(width) / sizeof(float));
     const HeadPage* pages[kSpanPages];
@@ -34,7 +34,7 @@ void check_span(int width, float sharpness, bool aligned) {
     for (int i = 0; i < kCount; ++i) {
         const int begin = i % 3 ? 0 : random() % kSpanTokens;
         const int end = i % 4 ? begin + random() % (kSpanTokens + 1 - begin) : kSpanTokens;
-        queries[i] = {values[i], sharpness * shorts_of(kKeyLength, values[i]), begin,
+        queries[i] = {values[i], score_scale * shorts_of(kKeyLength, values[i]), begin,
                       i == 7 ? begin : end};
     }
     const auto attend = [&](const Kernels& kernels, int first, int count) {
@@ -44,7 +44,7 @@ void check_span(int width, float sharpness, bool aligned) {
         return results;
     };
 
-    const auto expected = attend(kPlainKernels, 0, kCount);
+    const auto expected = attend(kReferenceKernels, 0, kCount);
     for (const Kernels* kernels : available_kernels()) {
         const auto together = attend(*kernels, 0, kCount);
         for (int q = 0; q < kCount; ++q) {
@@ -63,9 +63,9 @@ void check_span(int width, float sharpness, bool aligned) {
     }
 }
 
-TEST(attention_matches_the_plain_twin_alone_and_together) {
+TEST(attention_matches_the_reference_alone_and_together) {
     for (int width : {16, 64, 80, 256}) {
-        for (float sharpness : {1e-4f, 0.2f, 4.0f}) check_span(width, sharpness, false);
+        for (float score_scale : {1e-4f, 0.2f, 4.0f}) check_span(width, score_scale, false);
     }
 }
 

@@ -14,7 +14,7 @@ struct Test {
 
 [[noreturn]] void fail(const char* file, int line, const std::string& what);
 
-inline std::vector<float> bell_curve(std::mt19937& random, size_t count, float deviation = 1) {
+inline std::vector<float> gaussian(std::mt19937& random, size_t count, float deviation = 1) {
     std::vector<float> values(count);
     for (float& value : values) value = std::normal_distribution<float>(0, deviation)(random);
     return values;

@@ -8,9 +8,10 @@
 namespace firstword::testing {
 namespace {
 
-// Groups that are hard once rotated: all in one element, one pair or one chain, or all alike.
+// Groups that are hard after the Hadamard transform: all in one element, one pair or one chain, or
+// all alike.
 std::vector<float> extreme_groups(std::mt19937& random, int count) {
-    std::vector<float> values = bell_curve(random, count * kGroupSize);
+    std::vector<float> values = gaussian(random, count * kGroupSize);
     for (int index = 0; index < count; ++index) {
         float* group = &values[index * kGroupSize];
         const float size = index % 2 ? -1 : 1;
@@ -23,7 +24,7 @@ std::vector<float> extreme_groups(std::mt19937& random, int count) {
         if (kind == 2) keep([](int i) { return i == 5; });
         if (kind == 3) keep([](int i) { return i == 5 || i == 5 + kQuads; });
         if (kind == 4) keep([](int) { return false; });
-        rotate(group);
+        hadamard(group);
     }
     return values;
 }
@@ -42,7 +43,7 @@ std::vector<float> product(const Kernels& kernels, const Kernels& quantizer, For
     std::vector<F32Group> floats(groups * tokens);
     for (int i = 0; i < groups * tokens; ++i) {
         const float* values = &inputs[i % tokens * columns + i / tokens * kGroupSize];
-        quantizer.quantize(values, ones.data(), &bytes[i]);
+        quantizer.quantize_int8(values, ones.data(), &bytes[i]);
         std::copy_n(values, kGroupSize, floats[i].values);
     }
     std::vector<float> sums(tokens * kPanelRows, NAN);
@@ -58,8 +59,8 @@ constexpr Format kFormats[] = {Format::kF32, Format::kQ8, Format::kQ4};
 TEST(products_are_close_to_the_true_ones) {
     std::mt19937 random(1);
     const int columns = 256, tokens = 13;
-    const auto weights = bell_curve(random, kPanelRows * columns);
-    const auto inputs = bell_curve(random, tokens * columns);
+    const auto weights = gaussian(random, kPanelRows * columns);
+    const auto inputs = gaussian(random, tokens * columns);
     for (const Kernels* kernels : available_kernels()) {
         for (const auto& [format, error] :
              {std::pair{Format::kF32, 1e-6}, {Format::kQ8, 0.016}, {Format::kQ4, 0.1}}) {
@@ -79,7 +80,7 @@ TEST(products_are_close_to_the_true_ones) {
 }
 
 // One group, so the integer sum is the whole result, and any overflow or saturation would show.
-TEST(extreme_products_match_the_plain_twin) {
+TEST(extreme_products_match_the_reference) {
     std::mt19937 random(2);
     const auto weights = extreme_groups(random, kPanelRows);
     for (float size : {1e-20f, 1.0f, 1e12f}) {
@@ -88,7 +89,7 @@ TEST(extreme_products_match_the_plain_twin) {
         for (const Kernels* kernels : available_kernels()) {
             for (Format format : {Format::kQ8, Format::kQ4}) {
                 const auto found = product(*kernels, *kernels, format, weights, inputs);
-                const auto expected = product(kPlainKernels, *kernels, format, weights, inputs);
+                const auto expected = product(kReferenceKernels, *kernels, format, weights, inputs);
                 for (size_t i = 0; i < found.size(); ++i) {
                     CHECK_NEAR(found[i], expected[i], 1e-6f * std::abs(expected[i]) + 1e-30f);
                 }
@@ -97,11 +98,11 @@ TEST(extreme_products_match_the_plain_twin) {
     }
 }
 
-TEST(a_token_gets_the_same_sums_in_any_company_and_any_tile) {
+TEST(a_token_gets_the_same_sums_in_any_batch_and_any_tile) {
     std::mt19937 random(3);
     const int columns = 192;
-    const auto weights = bell_curve(random, kPanelRows * columns);
-    const auto inputs = bell_curve(random, 26 * columns);
+    const auto weights = gaussian(random, kPanelRows * columns);
+    const auto inputs = gaussian(random, 26 * columns);
     for (const Kernels* kernels : available_kernels()) {
         for (Format format : kFormats) {
             const auto all = product(*kernels, *kernels, format, weights, inputs);
@@ -115,16 +116,16 @@ TEST(a_token_gets_the_same_sums_in_any_company_and_any_tile) {
     }
 }
 
-TEST(quantizing_matches_the_plain_twin) {
+TEST(quantizing_matches_the_reference) {
     std::mt19937 random(4);
     const auto values = extreme_groups(random, 200);
-    const std::vector<float> halves(kGroupSize, 0.5f), uneven = bell_curve(random, kGroupSize);
+    const std::vector<float> halves(kGroupSize, 0.5f), uneven = gaussian(random, kGroupSize);
     for (const Kernels* kernels : available_kernels()) {
         for (size_t first = 0; first < values.size(); first += kGroupSize) {
             for (const float* balance : {halves.data(), uneven.data()}) {
                 ByteGroup found, expected;
-                kernels->quantize(&values[first], balance, &found);
-                kPlainKernels.quantize(&values[first], balance, &expected);
+                kernels->quantize_int8(&values[first], balance, &found);
+                kReferenceKernels.quantize_int8(&values[first], balance, &expected);
                 CHECK_NEAR(found.scale, expected.scale, 1e-5f * expected.scale);
                 for (int i = 0; i < kGroupSize; ++i) {
                     CHECK_NEAR(found.quads[i / 4][i % 4], expected.quads[i / 4][i % 4], 1);

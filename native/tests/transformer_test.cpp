@@ -39,9 +39,9 @@ class OddModel {
     Matrix matrix(int rows, int columns) {
         ThreadPool pool(1);
         auto& tiles = owned_.emplace_back(packed_bytes(format_, rows, columns) / sizeof(float));
-        pack(format_, bell_curve(random_, rows * columns, 0.15f).data(), rows, columns,
-             tiles.data(), pool);
-        auto& bias = owned_.emplace_back(bell_curve(random_, rows, 0.1f));
+        pack(format_, gaussian(random_, rows * columns, 0.15f).data(), rows, columns, tiles.data(),
+             pool);
+        auto& bias = owned_.emplace_back(gaussian(random_, rows, 0.1f));
         bias.resize(round_up(rows, kPanelRows));
         return {format_,
                 rows,
@@ -67,9 +67,9 @@ struct Runner {
     Transformer transformer;
 };
 
-// The logits after a fixed prompt, read in chunks, perhaps behind another sequence in each step.
-std::vector<float> read(const Model& model, const Kernels& kernels, int threads, int chunk,
-                        bool company) {
+// The logits after a fixed prompt, prefilled in chunks, perhaps batched with another sequence.
+std::vector<float> prefill(const Model& model, const Kernels& kernels, int threads, int chunk,
+                           bool batched) {
     Runner runner(model, kernels, threads);
     std::vector<int> pages(kPages / 2);
     std::iota(pages.rbegin(), pages.rend(), 1);
@@ -77,32 +77,32 @@ std::vector<float> read(const Model& model, const Kernels& kernels, int threads,
     for (int start = 0; start < kPromptTokens; start += chunk) {
         const int end = std::min(kPromptTokens, start + chunk);
         std::vector<Segment> segments;
-        if (company) segments.push_back({0, {3, 1, 4}, {0}, 1});
+        if (batched) segments.push_back({0, {3, 1, 4}, {0}, 1});
         segments.push_back({start, {}, pages, end == kPromptTokens});
         for (int i = start; i < end; ++i) segments.back().tokens.push_back(i * i % kVocabulary);
-        const std::vector<Draw> draws(company + segments.back().outputs);
+        const std::vector<Draw> draws(batched + segments.back().outputs);
         CHECK(runner.transformer.run({segments, draws, nullptr, logits.data()}));
     }
-    return {logits.begin() + company * kVocabulary, logits.begin() + (company + 1) * kVocabulary};
+    return {logits.begin() + batched * kVocabulary, logits.begin() + (batched + 1) * kVocabulary};
 }
 
-TEST(logits_are_bit_identical_for_any_chunks_threads_and_company) {
+TEST(logits_are_bit_identical_for_any_chunks_threads_and_batch) {
     for (Format format : {Format::kF32, Format::kQ8, Format::kQ4}) {
         const OddModel odd(format);
         for (const Kernels* kernels : available_kernels()) {
-            const auto whole = read(odd.model, *kernels, 1, kPromptTokens, false);
-            CHECK(read(odd.model, *kernels, 3, 7, true) == whole);
-            CHECK(read(odd.model, *kernels, 2, 101, false) == whole);
+            const auto whole = prefill(odd.model, *kernels, 1, kPromptTokens, false);
+            CHECK(prefill(odd.model, *kernels, 3, 7, true) == whole);
+            CHECK(prefill(odd.model, *kernels, 2, 101, false) == whole);
         }
     }
 }
 
-TEST(every_instruction_set_agrees_with_plain_on_a_whole_model) {
+TEST(every_instruction_set_agrees_with_the_reference_on_a_whole_model) {
     for (const auto& [format, error] : {std::pair{Format::kF32, 2e-3f}, {Format::kQ8, 0.1f}}) {
         const OddModel odd(format);
-        const auto expected = read(odd.model, kPlainKernels, 1, 64, false);
+        const auto expected = prefill(odd.model, kReferenceKernels, 1, 64, false);
         for (const Kernels* kernels : available_kernels()) {
-            const auto found = read(odd.model, *kernels, 2, 64, false);
+            const auto found = prefill(odd.model, *kernels, 2, 64, false);
             for (int i = 0; i < kVocabulary; ++i) CHECK_NEAR(found[i], expected[i], error);
         }
     }
@@ -126,7 +126,7 @@ TEST(every_option_of_a_draw_stays_within_the_vocabulary) {
 
 TEST(a_malformed_step_is_refused_and_an_abandoned_one_gives_nothing) {
     const OddModel odd(Format::kQ8);
-    Runner runner(odd.model, kPlainKernels, 1);
+    Runner runner(odd.model, kReferenceKernels, 1);
     const auto refused = [&](Segment segment) {
         try {
             runner.transformer.run({{&segment, 1}, {}});

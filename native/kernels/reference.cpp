@@ -1,4 +1,4 @@
-// Every kernel in plain C++: the oracle of the tests, and the last resort on an unknown CPU.
+// The reference kernels, in scalar C++: the tests' oracle, and the fallback on an unknown CPU.
 #include <algorithm>
 #include <cmath>
 
@@ -14,13 +14,13 @@ float sum_squares(const float* values, int count) {
     return static_cast<float>(sum);
 }
 
-void quantize(const float* values, const float* balance, ByteGroup* group) {
-    float rotated[kGroupSize];
-    for (int i = 0; i < kGroupSize; ++i) rotated[i] = values[i] * balance[i];
-    rotate(rotated);
+void quantize_int8(const float* values, const float* balance, ByteGroup* group) {
+    float transformed[kGroupSize];
+    for (int i = 0; i < kGroupSize; ++i) transformed[i] = values[i] * balance[i];
+    hadamard(transformed);
 
-    float scale = kTiniestScale;
-    for (const float* chain : {rotated, rotated + kChainSize}) {
+    float scale = kSmallestScale;
+    for (const float* chain : {transformed, transformed + kChainSize}) {
         scale = std::max(scale, std::sqrt(sum_squares(chain, kChainSize)) / kChainLengthUnrounded);
         for (int quad = 0; quad < kQuads; ++quad) {
             const float a = chain[quad], b = chain[quad + kQuads];
@@ -33,7 +33,7 @@ void quantize(const float* values, const float* balance, ByteGroup* group) {
     for (int quad = 0; quad < kQuads; ++quad) {
         for (int byte = 0; byte < 4; ++byte) {
             const auto value =
-                static_cast<int8_t>(nearest(rotated[element_at(quad, byte)] / scale));
+                static_cast<int8_t>(nearest(transformed[element_at(quad, byte)] / scale));
             group->quads[quad][byte] = value;
             starts[byte / 2] -= kWeightOffset * value;
         }
@@ -125,8 +125,8 @@ void attend(const SpanAttention& span) {
     for (int i = 0; i < span.count; ++i) attend_one(span, span.queries[i], span.results[i]);
 }
 
-float shorten(const float* values, int count, float length, int16_t* shorts) {
-    const float scale = std::max(kTiniestScale, std::sqrt(sum_squares(values, count)) / length);
+float quantize_int16(const float* values, int count, float length, int16_t* shorts) {
+    const float scale = std::max(kSmallestScale, std::sqrt(sum_squares(values, count)) / length);
     for (int i = 0; i < count; ++i) shorts[i] = static_cast<int16_t>(nearest(values[i] / scale));
     return scale;
 }
@@ -143,17 +143,19 @@ void gate(Activation activation, float* gates, const float* ups, int count) {
 
 float largest(const float* values, int count) { return *std::max_element(values, values + count); }
 
-float mass_above(const float* values, int count, float floor, float top, float sharpness) {
+float mass_above(const float* values, int count, float floor, float top,
+                 float inverse_temperature) {
     double mass = 0;
     for (int i = 0; i < count; ++i) {
-        if (values[i] > floor) mass += std::exp((values[i] - top) * sharpness);
+        if (values[i] > floor) mass += std::exp((values[i] - top) * inverse_temperature);
     }
     return static_cast<float>(mass);
 }
 
 }  // namespace
 
-const Kernels kPlainKernels = {"plain",     1,       1,    quantize, multiply,  attend,
-                               sum_squares, shorten, gate, largest,  mass_above};
+const Kernels kReferenceKernels = {"plain",  1,       1,           quantize_int8,
+                                   multiply, attend,  sum_squares, quantize_int16,
+                                   gate,     largest, mass_above};
 
 }  // namespace firstword
