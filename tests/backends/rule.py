@@ -31,5 +31,5 @@ def by_the_rule(logits, draw):
     sums = np.concatenate([[0], np.cumsum(np.exp(ranked[: kept.sum()]))])
     higher = np.minimum(np.searchsorted(-ranked, -scores), kept.sum())
     kept &= (sums[higher] < sampling.top_p * sums[-1]) & (np.exp(scores) >= sampling.min_p)
-    luck = noise(sampling.noise_key(draw.position), len(scores))
-    return np.where(kept | (scores == 0), scores + luck, -np.inf).argmax()
+    gumbel = noise(sampling.noise_key(draw.position), len(scores))
+    return np.where(kept | (scores == 0), scores + gumbel, -np.inf).argmax()

@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM
 from firstword.serving.backends.cpu import _native
 
 STORY = """A lighthouse keeper on the northern coast kept a diary for thirty-one years. Most
-entries record only the wind, the oil that was burned and the ships that passed, but in the
+entries capture only the wind, the oil that was burned and the ships that passed, but in the
 winter of 1904 he began to describe the birds that struck the lantern at night. He weighed them,
 sketched their wings, and sent the notes to a museum, where they lay unread until a student
 needed the box. Her count of 4,212 birds is now the earliest evidence that fog, and not the
@@ -42,7 +42,7 @@ def test_f32_gives_the_logits_of_transformers(model, tokens, reference):
 
 
 @pytest.mark.parametrize(("precision", "bound"), [("q8", 0.004), ("q4", 0.08)])
-def test_rounded_weights_stay_close_to_transformers(model, tokens, reference, precision, bound):
+def test_quantized_weights_stay_close_to_transformers(model, tokens, reference, precision, bound):
     assert mean_kl(reference, model.logits(model.backend(precision), tokens)) < bound
 
 

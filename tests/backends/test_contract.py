@@ -18,7 +18,7 @@ from tests.backends.toys import (
     SCORE,
     TOY,
     error,
-    read_in_chunks,
+    prefill_in_chunks,
     run,
     scored,
     some_tokens,
@@ -31,9 +31,9 @@ SIZE = TOY.vocabulary_size
 
 @cache
 def expected(seed=0):
-    """From the twins in one pass, which test_torch_accuracy.py holds to transformers."""
+    """From one pass of the reference kernels, which test_torch_accuracy.py checks."""
     plain = start_torch(TOY, OnTorch("cpu", "f32", triton=False), max_num_batched_tokens=90)
-    return read_in_chunks(plain, some_tokens(90, seed), [0, 90])
+    return prefill_in_chunks(plain, some_tokens(90, seed), [0, 90])
 
 
 def random_draw(random):
@@ -63,16 +63,16 @@ def draw_all(backend, draws):
 class TestContract:
     @pytest.mark.parametrize("borders", [[0, 90], [0, 1, 16, 17, 50, 88, 89, 90]])
     def test_chunks_of_any_size_give_the_same_logits(self, backend, tolerance, borders):
-        assert error(read_in_chunks(backend, TOKENS, borders), expected()) < tolerance
+        assert error(prefill_in_chunks(backend, TOKENS, borders), expected()) < tolerance
 
-    def test_a_prompt_a_stream_and_drafts_share_a_step(self, backend, tolerance):
-        stream, drafting, reading = [9, 3, 30, 4], [5, 39, 0], [20, 1, 7]
+    def test_a_prefill_a_decode_and_drafts_share_a_step(self, backend, tolerance):
+        decoding, drafting, prefilling = [9, 3, 30, 4], [5, 39, 0], [20, 1, 7]
         backend.run(
-            Step([Segment(0, 0, TOKENS[:60], stream), Segment(1, 0, OTHERS[:30], drafting)])
+            Step([Segment(0, 0, TOKENS[:60], decoding), Segment(1, 0, OTHERS[:30], drafting)])
         )
         segments = [
-            scored(TOKENS, stream, 60, 61),
-            Segment(2, 0, OTHERS[:35], reading, [SCORE] * 2),
+            scored(TOKENS, decoding, 60, 61),
+            Segment(2, 0, OTHERS[:35], prefilling, [SCORE] * 2),
             replace(scored(OTHERS, drafting, 30, 34), drafts=3),
         ]
         wanted = np.concatenate([expected()[60:61], expected(1)[33:35], expected(1)[30:34]])
@@ -99,7 +99,7 @@ class TestContract:
         _, logits = run(backend, [scored(TOKENS, [8, 9], 16, 18)])
         assert error(logits, expected()[16:18]) < tolerance
 
-    def test_a_hurry_ends_only_abandonable_steps_and_spares_their_copies(self, backend):
+    def test_an_interrupt_ends_only_abandonable_steps_and_spares_their_copies(self, backend):
         backend.run(Step([Segment(0, 0, TOKENS[:32], [0, 1])]))
         step = Step([Segment(0, 0, TOKENS[:5], [2])], [PageCopy(0, 1)], abandonable=True)
         backend.set_interrupt(True)
@@ -117,7 +117,7 @@ class TestContract:
         samples, logits = draw_all(backend, draws)
         assert [sample.token for sample in samples] == list(map(by_the_rule, logits, draws))
 
-    def test_equals_are_treated_alike_and_the_lowest_is_the_greedy_one(self, backend):
+    def test_ties_are_treated_alike_and_the_lowest_is_the_greedy_one(self, backend):
         level = dict.fromkeys([1400, 30, 700], 2.0**60)  # It swallows the logits.
         narrow = [Draw(Sampling(top_k=1, top_p=0.1), position, level) for position in range(30)]
         samples, _ = draw_all(backend, [Draw(Sampling(temperature=0), 0, level), *narrow])

@@ -9,15 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from firstword.serving.backends.choice import OnTorch
-from firstword.serving.backends.torch import start, twins
+from firstword.serving.backends.torch import reference, start
 from firstword.serving.backends.torch.batch import NO_SLOT, Batch
 from firstword.serving.backends.torch.passes import PassLimits, bucket_sizes, split_into_passes
 from firstword.serving.backends.torch.tiling import MOST_PARTS, Tiling, plan_tiles
 from firstword.serving.scheduling.step import Segment, Step
 from tests.backends.test_contract import TOKENS, expected
-from tests.backends.toys import PAGES, TOY, error, read_in_chunks, start_torch
+from tests.backends.toys import PAGES, TOY, error, prefill_in_chunks, start_torch
 
-TWINS = OnTorch("cpu", "f32", triton=False)
+REFERENCE = OnTorch("cpu", "f32", triton=False)
 SEGMENTS = st.lists(
     st.builds(
         lambda start, count, draws: Segment(
@@ -41,12 +41,13 @@ def test_buckets_reach_the_limit_with_little_padding(most):
 
 
 @given(SEGMENTS, st.integers(1, 100), st.integers(1, 5))
-def test_passes_fit_and_keep_each_draw_with_its_token(segments, tokens, seats):
-    capacity = PassLimits(tokens=tokens, segments=seats, context_tokens=0)
-    passes = list(split_into_passes(segments, capacity))
+def test_passes_fit_and_keep_each_draw_with_its_token(segments, tokens, most_segments):
+    limits = PassLimits(tokens=tokens, segments=most_segments, context_tokens=0)
+    passes = list(split_into_passes(segments, limits))
     pieces = [piece for one in passes for piece in one]
     assert all(
-        len(one) <= seats and 0 < sum(len(s.tokens) for s in one) <= tokens for one in passes
+        len(one) <= most_segments and 0 < sum(len(s.tokens) for s in one) <= tokens
+        for one in passes
     )
     assert [t for s in pieces for t in s.tokens] == [t for s in segments for t in s.tokens]
     assert [d for s in pieces for d in s.draws] == [d for s in segments for d in s.draws]
@@ -68,14 +69,14 @@ def test_tiles_cover_each_row_once_and_fit_their_buffers(segments, tile_tokens, 
         assert tiles[index - tile.part] == tile._replace(part=0)
 
 
-def test_one_long_stream_is_split_to_fill_the_device():
+def test_one_long_decode_is_split_to_fill_the_device():
     tiles = plan_tiles([Segment(0, 8000, [0], [])], Tiling(tokens=4, parts=33))
     assert len(tiles) == 32
 
 
 def test_a_batch_keeps_its_addresses_and_nothing_of_the_last_pass():
-    capacity = PassLimits(tokens=7, segments=3, context_tokens=64)
-    batch = Batch(7, Tiling(tokens=2), capacity, torch.device("cpu"))
+    limits = PassLimits(tokens=7, segments=3, context_tokens=64)
+    batch = Batch(7, Tiling(tokens=2), limits, torch.device("cpu"))
     views = [batch.tokens, batch.positions, batch.slots, batch.tiles, batch.page_table]
     batch.load([Segment(0, 0, [1] * 7, [9])])
     batch.load([Segment(0, 15, [4, 5], [3, 8, 6]), Segment(1, 2, [6], [1])])
@@ -87,31 +88,31 @@ def test_a_batch_keeps_its_addresses_and_nothing_of_the_last_pass():
     assert all(view.data_ptr() % 16 == 0 for view in views)
 
 
-def test_passes_only_replay_what_was_recorded_at_the_start(monkeypatch):
-    recorded, replayed = [], []
+def test_passes_only_replay_what_was_captured_at_the_start(monkeypatch):
+    captured, replayed = [], []
 
-    def record(work):
+    def capture(work):
         work()  # As a capture does, on a batch that is all padding.
-        recorded.append(size := work.args[1].size)
+        captured.append(size := work.args[1].size)
         return lambda: (replayed.append(size), work())
 
-    monkeypatch.setattr(start, "as_it_is", record)
-    backend = start_torch(TOY, TWINS, max_num_batched_tokens=40)
-    logits = read_in_chunks(backend, TOKENS, [0, 8, 13, 14, 31, 90])
-    assert recorded == [40, 32, 16, 8, 4, 2, 1]
+    monkeypatch.setattr(start, "eager", capture)
+    backend = start_torch(TOY, REFERENCE, max_num_batched_tokens=40)
+    logits = prefill_in_chunks(backend, TOKENS, [0, 8, 13, 14, 31, 90])
+    assert captured == [40, 32, 16, 8, 4, 2, 1]
     assert replayed == [8, 8, 1, 32, 40, 32]
     assert error(logits, expected()) < 1e-4
 
 
 def test_a_long_step_is_abandoned_between_its_passes(monkeypatch):
-    backend = start_torch(TOY, TWINS, max_num_batched_tokens=1024)
-    gate, sizes = twins.gate, set()
+    backend = start_torch(TOY, REFERENCE, max_num_batched_tokens=1024)
+    gate, sizes = reference.gate, set()
 
-    def gate_and_hurry(gate_up, activation):
+    def gate_and_interrupt(gate_up, activation):
         backend.set_interrupt(True)
         sizes.add(len(gate_up))
         return gate(gate_up, activation)
 
-    monkeypatch.setattr(twins, "gate", gate_and_hurry)
+    monkeypatch.setattr(reference, "gate", gate_and_interrupt)
     assert backend.run(Step([Segment(0, 0, [0] * 600, range(PAGES))], abandonable=True)) is None
     assert sizes == {512}

@@ -13,19 +13,19 @@ from benchmarks import gpu
 from benchmarks.gpu import LLAMA_8B, SeededWeights, describe, seeded_checkpoint
 from firstword.errors import FirstwordError
 from firstword.serving.backends.choice import OnTorch
-from firstword.serving.backends.torch import autotuning, sizing, twins
+from firstword.serving.backends.torch import autotuning, reference, sizing
 from firstword.serving.backends.torch.buckets import Buckets
 from firstword.serving.backends.torch.devices import working_on
 from firstword.serving.backends.torch.kernels import TooLarge
 from firstword.serving.backends.torch.pool import page_bytes
-from firstword.serving.backends.torch.rehearsal import rehearse
 from firstword.serving.backends.torch.start import start_on_torch
 from firstword.serving.backends.torch.tiling import Tiling
+from firstword.serving.backends.torch.warmup import warm_up
 from firstword.serving.scheduling.step import Segment, Step
 from firstword.settings import Settings
 from tests.backends.toys import TOY, start_torch
 
-TWINS = OnTorch("cpu", "f32", triton=False)
+REFERENCE = OnTorch("cpu", "f32", triton=False)
 LLAMA = describe(LLAMA_8B)
 
 
@@ -62,11 +62,11 @@ def test_what_cannot_fit_is_refused(monkeypatch, size_bytes, settings, words):
 
 
 def test_running_out_of_memory_is_told_in_one_line(monkeypatch):
-    backend, step = start_torch(TOY, TWINS), Step([Segment(0, 0, [0], [0])])
-    monkeypatch.setattr(twins, "gate", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    backend, step = start_torch(TOY, REFERENCE), Step([Segment(0, 0, [0], [0])])
+    monkeypatch.setattr(reference, "gate", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(FirstwordError, match=r"^The device cpu is out of memory[^\n]*$"):
         backend.run(step)
-    monkeypatch.setattr(twins, "gate", lambda *_: torch.empty(-1))
+    monkeypatch.setattr(reference, "gate", lambda *_: torch.empty(-1))
     with pytest.raises(RuntimeError, match="negative"):
         backend.run(step)
 
@@ -80,14 +80,14 @@ def test_weights_that_f16_cannot_hold_are_refused(monkeypatch):
     read = SeededWeights.read
     monkeypatch.setattr(SeededWeights, "read", lambda *arguments: 1e5 * read(*arguments))
     with pytest.raises(FirstwordError, match="too large for f16"):
-        start_torch(TOY, replace(TWINS, precision="f16"))
+        start_torch(TOY, replace(REFERENCE, precision="f16"))
 
 
 def test_a_draft_model_has_the_same_pages_and_the_start_says_what_is_unproven():
     models = [TOY, replace(TOY, layers=TOY.layers[:1])]
     size_bytes = 5 * sum(page_bytes(model, torch.float32) for model in models)
     checkpoints = [seeded_checkpoint(model) for model in models]
-    started = start_on_torch(checkpoints, TWINS, Settings(cache_bytes=size_bytes))
+    started = start_on_torch(checkpoints, REFERENCE, Settings(cache_bytes=size_bytes))
     assert ([backend.pages for backend in started.backends], started.context_tokens) == ([5, 5], 80)
     assert "unmeasured on a GPU" in started.notes[0]
 
@@ -95,12 +95,12 @@ def test_a_draft_model_has_the_same_pages_and_the_start_says_what_is_unproven():
 def test_the_fingerprint_follows_whatever_changes_a_page(tmp_path, monkeypatch):
     (file := tmp_path / "weights").touch()
     monkeypatch.setattr(SeededWeights, "paths", (file,))
-    usual = start_torch(TOY, TWINS).fingerprint
-    assert start_torch(TOY, TWINS, pages=9).fingerprint == usual
-    assert start_torch(TOY, replace(TWINS, precision="f16")).fingerprint != usual
-    assert start_torch(replace(TOY, norm_epsilon=0.1), TWINS).fingerprint != usual
+    usual = start_torch(TOY, REFERENCE).fingerprint
+    assert start_torch(TOY, REFERENCE, pages=9).fingerprint == usual
+    assert start_torch(TOY, replace(REFERENCE, precision="f16")).fingerprint != usual
+    assert start_torch(replace(TOY, norm_epsilon=0.1), REFERENCE).fingerprint != usual
     os.utime(file, (1, 1))
-    assert start_torch(TOY, TWINS).fingerprint != usual
+    assert start_torch(TOY, REFERENCE).fingerprint != usual
 
 
 @pytest.fixture
@@ -116,10 +116,12 @@ def made_up_tilings(monkeypatch):
         return queries
 
     def start(*sizes):
-        monkeypatch.setattr(twins, "tilings", lambda *_: [Tiling(tokens=size) for size in sizes])
-        return start_torch(TOY, TWINS), clock.used
+        monkeypatch.setattr(
+            reference, "tilings", lambda *_: [Tiling(tokens=size) for size in sizes]
+        )
+        return start_torch(TOY, REFERENCE), clock.used
 
-    monkeypatch.setattr(twins, "attend", attend)
+    monkeypatch.setattr(reference, "attend", attend)
     monkeypatch.setattr(autotuning, "perf_counter", lambda: clock.now_s)
     return start
 
@@ -132,15 +134,15 @@ def test_each_size_of_pass_gets_its_fastest_tiling_that_fits(made_up_tilings):
         assert set(used) == {fastest}
 
 
-def test_a_model_takes_two_recorders_however_many_sizes_are_tuned(made_up_tilings, monkeypatch):
-    recorders = []
+def test_a_model_takes_two_graph_pools_however_many_sizes_are_tuned(made_up_tilings, monkeypatch):
+    pools = []
 
-    def counted(transformer, capacity, tilings, recorder):
-        return Buckets(transformer, capacity, tilings, lambda: recorders.append(1) or recorder())
+    def counted(transformer, limits, tilings, new_capture):
+        return Buckets(transformer, limits, tilings, lambda: pools.append(1) or new_capture())
 
     monkeypatch.setattr("firstword.serving.backends.torch.start.Buckets", counted)
     made_up_tilings(2, 50)
-    assert len(recorders) == 2
+    assert len(pools) == 2
 
 
 def test_if_no_tiling_fits_that_is_said(made_up_tilings):
@@ -148,16 +150,16 @@ def test_if_no_tiling_fits_that_is_said(made_up_tilings):
         made_up_tilings(99, 99)
 
 
-def test_the_rehearsal_samples_every_count_of_rows_on_a_thread_that_ends(monkeypatch):
+def test_the_warm_up_samples_every_count_of_rows_on_a_thread_that_ends(monkeypatch):
     counts, threads = set(), set()
 
-    def race(scores, floors, noise_keys):
+    def gumbel_max(scores, floors, noise_keys):
         counts.add(len(scores))
         threads.add(threading.current_thread())
         return scores.argmax(1)
 
-    monkeypatch.setattr(twins, "race", race)
-    rehearse(start_torch(replace(TOY, layers=TOY.layers[:1], vocabulary_size=9), TWINS), 9)
+    monkeypatch.setattr(reference, "gumbel_max", gumbel_max)
+    warm_up(start_torch(replace(TOY, layers=TOY.layers[:1], vocabulary_size=9), REFERENCE), 9)
     assert counts == set(range(1, 65))
     assert not any(thread.is_alive() for thread in threads)
 

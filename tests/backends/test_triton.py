@@ -89,8 +89,10 @@ def run_passes(model, precision, tiling, sizes):
     transformer = Transformer(model, loader.load(), pool, kernels)
     for size in sizes:
         batch = Batch(size, tiling, PassLimits(tokens=4096, segments=64, context_tokens=8192), META)
-        logits = transformer.logits(transformer.read(batch))
-        kernels.race(logits, logits.new_empty(size), logits.new_empty(size, dtype=torch.int64))
+        logits = transformer.logits(transformer.forward(batch))
+        kernels.gumbel_max(
+            logits, logits.new_empty(size), logits.new_empty(size, dtype=torch.int64)
+        )
 
 
 @pytest.mark.parametrize(
@@ -106,9 +108,9 @@ def test_each_kernel_compiles_once_for_every_size_of_pass(
     tiling = next(t for t in kernels.tilings(model, torch.bfloat16, META) if 4 * t.tokens == rows)
     run_passes(model, precision, tiling, sizes=[1, 2, 37, 4096])
 
-    names = ["_add_and_norm", "_attend", "_gate", "_merge", "_race", "_rotate_and_store"]
-    names += ["_round_to_fp8"] * 2 * (precision == "fp8")  # For two widths.
-    assert sorted(kernel.name for kernel in compiler.compiled.values()) == names
+    names = ["_add_and_norm", "_attend", "_gate", "_gumbel_max", "_merge", "_rope_and_store"]
+    names += ["_quantize_fp8"] * 2 * (precision == "fp8")  # For two widths.
+    assert sorted(kernel.name for kernel in compiler.compiled.values()) == sorted(names)
     assert all(kernel.asm["cubin"] for kernel in compiler.compiled.values())
     (attention,) = compiler.named("_attend")
     assert instruction in attention.asm["ptx"]
@@ -123,7 +125,7 @@ def test_the_last_tiling_fits_the_widest_heads_into_the_smallest_card(card):
     assert compiler.named("_attend")[0].metadata.shared <= SHARED_BYTES[86]
 
 
-def test_in_the_interpreter_each_kernel_matches_its_twin(interpreter):
+def test_in_the_interpreter_each_kernel_matches_its_reference(interpreter):
     output, _ = interpreter.communicate()
     assert interpreter.returncode == 0, output
     assert "20 passed" in output, "only those that need bf16 may be skipped"

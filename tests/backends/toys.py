@@ -64,7 +64,7 @@ def run(backend, segments, copies=(), model=TOY):
     return [sample for own in samples for sample in own], logits
 
 
-def read_in_chunks(backend, tokens, borders, model=TOY):
+def prefill_in_chunks(backend, tokens, borders, model=TOY):
     chunks = [scored(tokens, range(backend.pages), *chunk) for chunk in pairwise(borders)]
     return np.concatenate([run(backend, [chunk], model=model)[1] for chunk in chunks])
 

@@ -83,13 +83,13 @@ def test_a_prompt_and_its_reply_get_the_logits_of_transformers(backend, config, 
     assert error(np.concatenate(logits), expected) < TOLERANCE
 
 
-def test_streams_at_every_depth_share_a_step_with_a_prompt(backend, config, tokens, expected):
+def test_decodes_at_every_depth_share_a_step_with_a_prefill(backend, config, tokens, expected):
     count = pages_for(len(tokens))
     backend.run(Step([Segment(0, 0, tokens, range(count))]))
     depths = [16 * page for page in range(1, count, max(3, count // 40))]
-    streams = [scored(tokens, [*range(at // 16), count + at // 16], at, at + 1) for at in depths]
+    decodes = [scored(tokens, [*range(at // 16), count + at // 16], at, at + 1) for at in depths]
     prompt = scored(tokens, range(2 * count, 3 * count), 0, 70)
-    _, logits = run(backend, [*streams, prompt], model=describe(config))
+    _, logits = run(backend, [*decodes, prompt], model=describe(config))
     assert error(logits, expected[[*depths, *range(70)]]) < TOLERANCE
 
 

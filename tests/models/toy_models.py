@@ -169,7 +169,7 @@ def their_logits(model: torch.nn.Module, tokens: list[int] = TOKENS) -> np.ndarr
 
 
 def our_logits(checkpoint: Checkpoint, precision: str, tokens: list[int] = TOKENS) -> np.ndarray:
-    """Reads most of the tokens in two chunks, and the last few as a reply is made, one by one."""
+    """Prefills most of the tokens in two chunks, and decodes the last few one by one."""
     architecture = checkpoint.architecture
     packed = pack(checkpoint, Vocabulary(checkpoint.tokenizer), None, precision, threads=1)
     pages = len(tokens) // PAGE_TOKENS + 1

@@ -17,7 +17,7 @@ class Backend(Protocol):
     def run(self, step: Step) -> StepResult | None:
         """None if the step was abandoned. Its pages then hold nothing new but the copies."""
 
-    def set_interrupt(self, hurry: bool) -> None:
+    def set_interrupt(self, interrupt: bool) -> None:
         """While this is set, abandonable steps end early. Any thread may call it."""
 
     def export_page(self, page: int) -> bytes:

@@ -23,7 +23,7 @@ class OnCpu:
 class OnTorch:
     device: str
     precision: TorchPrecision
-    triton: bool  # Otherwise the kernels' plain twins run.
+    triton: bool  # Otherwise the reference kernels run.
 
 
 def choose(settings: Settings) -> OnCpu | OnTorch:

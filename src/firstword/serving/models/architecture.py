@@ -7,7 +7,7 @@ from typing import Literal
 
 @dataclass(frozen=True, slots=True)
 class Rotary:
-    """Dimension i of a head turns with dimension i + len(frequencies). Any further ones stay."""
+    """RoPE. Dimension i of a head pairs with i + len(frequencies). Later ones are not rotated."""
 
     frequencies: tuple[float, ...]  # In radians for each position.
     magnitude: float = 1.0  # Multiplies the cosines and sines.

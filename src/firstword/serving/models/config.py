@@ -52,10 +52,10 @@ class Config:
     def whole(
         self, name: str, default: int | None = None, *, least: int = 1, most: int = 2**31 - 1
     ) -> int:
-        def sound(value: Any) -> bool:
+        def valid(value: Any) -> bool:
             return _is_number(value) and least <= value <= most and value == int(value)
 
-        return int(self._get(name, default, f"a whole number from {least} to {most}", sound))
+        return int(self._get(name, default, f"a whole number from {least} to {most}", valid))
 
     def positive(self, name: str, default: float | None = None) -> float:
         return float(self._get(name, default, "a number above 0", _is_positive))
@@ -65,10 +65,10 @@ class Config:
         return float(self._get(name, default, wanted, lambda v: _is_number(v) and 0 <= v <= most))
 
     def positives(self, name: str, count: int) -> list[float]:
-        def sound(value: Any) -> bool:
+        def valid(value: Any) -> bool:
             return isinstance(value, list) and len(value) == count and all(map(_is_positive, value))
 
-        return self._get(name, None, f"a list of {count} numbers above 0", sound)
+        return self._get(name, None, f"a list of {count} numbers above 0", valid)
 
     def flag(self, name: str, default: bool = False) -> bool:
         return bool(self._get(name, default, "true or false", lambda v: v in (True, False)))
@@ -79,10 +79,10 @@ class Config:
     def items(
         self, name: str, kind: type[_Value], default: list[_Value] | None = None
     ) -> list[_Value]:
-        def sound(value: Any) -> bool:
+        def valid(value: Any) -> bool:
             return isinstance(value, list) and set(map(type, value)) <= {kind}
 
-        return self._get(name, default, f"a list of {kind.__name__}", sound)
+        return self._get(name, default, f"a list of {kind.__name__}", valid)
 
     def choice(
         self, name: str, choices: Mapping[str, _Value], default: str | None = None
@@ -105,12 +105,12 @@ class Config:
         )
 
     def _get(
-        self, name: str, default: _Value | None, wanted: str, sound: Callable[[Any], bool]
+        self, name: str, default: _Value | None, wanted: str, valid: Callable[[Any], bool]
     ) -> _Value:
         value: _Value | None = self.values[name] if name in self else default
         if value is None:
             raise FirstwordError(f"{self.source} lacks {self.prefix}{name}.")
-        if not sound(value):
+        if not valid(value):
             self.but(**{name: value}).refuse(name, f"and must be {wanted}")
         return value
 

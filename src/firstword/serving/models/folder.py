@@ -18,7 +18,7 @@ from firstword.serving.models.safetensors_files import (
     explain_absence,
     shard_names,
 )
-from firstword.serving.models.start_token import begin_texts_with, start_marker_of
+from firstword.serving.models.start_token import bos_text_of, prepend_bos
 from firstword.serving.models.templates import one_template
 from firstword.textfile import read_text
 
@@ -37,7 +37,7 @@ SMALL_FILES = (
     "tokenizer.json",
 )
 
-# Options of generation_config.json that have no part in our sampling rule, and their idle values.
+# Options of generation_config.json that we do not apply, and the values that switch them off.
 _UNAPPLIED = {
     "num_beams": 1,
     "typical_p": 1,
@@ -60,12 +60,12 @@ def read_folder(folder: Path, name: str, max_context: int | None) -> Checkpoint:
     family, config = identify(whole, max_context)
     architecture = family.describe(config)
     generation = Config.read(folder / "generation_config.json", optional=True)
-    markers = Config.read(folder / "special_tokens_map.json", optional=True)
+    special = Config.read(folder / "special_tokens_map.json", optional=True)
     text = Config.read(folder / "tokenizer_config.json", optional=True)
-    named_tokens = _named_tokens(markers) | _named_tokens(text)
+    named_tokens = _named_tokens(special) | _named_tokens(text)
     tokenizer = _read_tokenizer(folder / "tokenizer.json", text, named_tokens.get("bos_token", ""))
-    if start_marker := start_marker_of(tokenizer):
-        named_tokens["bos_token"] = start_marker
+    if bos_text := bos_text_of(tokenizer):
+        named_tokens["bos_token"] = bos_text
 
     ends = {token for source in (whole, config, generation) for token in _end_tokens(source)}
     ends.add(tokenizer.token_to_id(named_tokens.get("eos_token", "")))
@@ -74,7 +74,7 @@ def read_folder(folder: Path, name: str, max_context: int | None) -> Checkpoint:
         architecture=architecture,
         weights=SafetensorsFiles(shards, architecture, family, config.flag("tie_word_embeddings")),
         tokenizer=tokenizer,
-        chat_template=one_template(_templates(folder, text), start_marker),
+        chat_template=one_template(_templates(folder, text), bos_text),
         named_tokens=named_tokens,
         end_tokens=architecture.known_tokens(ends),
         defaults=_defaults(generation),
@@ -101,7 +101,7 @@ def _named_tokens(text: Config) -> dict[str, str]:
     }
 
 
-def _read_tokenizer(path: Path, text: Config, bos_marker: str) -> Tokenizer:
+def _read_tokenizer(path: Path, text: Config, bos_text: str) -> Tokenizer:
     if not path.exists():
         raise FirstwordError(
             f"{path} is missing. transformers writes it from a tokenizer in any other form: "
@@ -116,13 +116,13 @@ def _read_tokenizer(path: Path, text: Config, bos_marker: str) -> Tokenizer:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     tokenizer.add_tokens(list(_tokens_added_later(tokenizer, text)))
-    if text.flag("add_bos_token") and (start := tokenizer.token_to_id(bos_marker)) is not None:
-        begin_texts_with(tokenizer, start)
+    if text.flag("add_bos_token") and (start := tokenizer.token_to_id(bos_text)) is not None:
+        prepend_bos(tokenizer, start)
     return tokenizer
 
 
 def _tokens_added_later(tokenizer: Tokenizer, text: Config) -> Iterator[AddedToken]:
-    """Some publishers list new markers only in tokenizer_config.json, which continues the ids."""
+    """Some publishers list new special tokens only in tokenizer_config.json, with the next ids."""
     listed = text.section("added_tokens_decoder")
     token = tokenizer.get_vocab_size()
     while str(token) in listed:
@@ -151,8 +151,8 @@ def _end_tokens(config: Config) -> list[int | None]:
 
 
 def _defaults(generation: Config) -> GenerationDefaults:
-    for name, idle in _UNAPPLIED.items():
-        if name in generation and generation.values[name] != idle:
+    for name, off in _UNAPPLIED.items():
+        if name in generation and generation.values[name] != off:
             logging.getLogger(__name__).warning("%s: %s is not applied.", generation.source, name)
     samples = generation.flag("do_sample", True)
     return GenerationDefaults(

@@ -70,7 +70,7 @@ def _cached_snapshot(repository: str) -> Path | None:
 
 
 def _is_whole(folder: Path) -> bool:
-    """Another program may have taken only some files. If so, it has usually kept a list of all."""
+    """Another program may have downloaded only some files. `trees/`, if there, lists them all."""
     try:
         listed = json.loads((folder.parents[1] / "trees" / f"{folder.name}.json").read_bytes())
         expected = [name for name in SMALL_FILES if name in listed["files"]]

@@ -1,4 +1,4 @@
-"""Rotary position embeddings, and the ways in which models stretch them over a longer context."""
+"""RoPE's frequencies, and the scalings that extend a model's context."""
 
 import math
 from collections.abc import Callable
@@ -29,20 +29,20 @@ def rotary_settings(config: Config) -> Config:
 
 def describe_rotary(settings: Config, head_size: int) -> Rotary:
     settings.forbid("mrope_section", "short_mscale", "long_mscale")
-    turning = int(head_size * settings.number("partial_rotary_factor", 1, most=1))
-    if turning % 2 or not turning:
-        settings.refuse("partial_rotary_factor", f"which leaves {turning} dimensions to pair up")
+    rotated = int(head_size * settings.number("partial_rotary_factor", 1, most=1))
+    if rotated % 2 or not rotated:
+        settings.refuse("partial_rotary_factor", f"which leaves {rotated} dimensions to pair up")
     if (base := settings.positive("rope_theta")) <= 1:
         settings.refuse("rope_theta", "and must be above 1")
-    plain = base ** -(np.arange(0, turning, 2) / turning)
+    plain = base ** -(np.arange(0, rotated, 2) / rotated)
     frequencies, magnitude = settings.choice("rope_type", _SCALINGS)(plain, settings)
     return Rotary(tuple(frequencies.tolist()), magnitude)
 
 
-def stretched_context(settings: Config) -> int:
+def extended_context(settings: Config) -> int:
     """People turn YaRN on by adding it to a config, and leave the stated context as it was."""
-    stretch = settings.positive("factor", 1) if settings.text("rope_type") == "yarn" else 0
-    return int(stretch * settings.whole(ORIGINAL_CONTEXT))
+    factor = settings.positive("factor", 1) if settings.text("rope_type") == "yarn" else 0
+    return int(factor * settings.whole(ORIGINAL_CONTEXT))
 
 
 def _unscaled(plain: Frequencies, _: Config) -> Scaled:
@@ -54,43 +54,43 @@ def _linear(plain: Frequencies, settings: Config) -> Scaled:
 
 
 def _llama3(plain: Frequencies, settings: Config) -> Scaled:
-    """Pairs that turn often within the original context stay, and the slow ones are slowed."""
+    """Divides the low frequencies by `factor`, keeps the high ones, and interpolates between."""
     few, many = settings.positive("low_freq_factor"), settings.positive("high_freq_factor")
-    turns = plain * settings.whole(ORIGINAL_CONTEXT) / math.tau
-    return _slowed(plain, settings.positive("factor"), 1 - _ramp(turns, few, many)), 1.0
+    rotations = plain * settings.whole(ORIGINAL_CONTEXT) / math.tau
+    return _interpolated(plain, settings.positive("factor"), 1 - _ramp(rotations, few, many)), 1.0
 
 
 def _yarn(plain: Frequencies, settings: Config) -> Scaled:
-    """The same idea as Llama 3's, with a ramp over the pairs' indices, and sharper attention."""
+    """The same idea as Llama 3's, with a ramp over the pairs' indices, and a magnitude above 1."""
     original, base = settings.whole(ORIGINAL_CONTEXT), settings.positive("rope_theta")
-    factor = _stretch(settings)
+    factor = _scaling_factor(settings)
 
-    def pair_that_makes(turns: float) -> float:
-        return len(plain) * math.log(original / (turns * math.tau), base)
+    def pair_with(rotations: float) -> float:
+        return len(plain) * math.log(original / (rotations * math.tau), base)
 
-    def sharpening(strength: float) -> float:
+    def mscale(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
 
-    first = pair_that_makes(settings.positive("beta_fast", 32))
-    last = pair_that_makes(settings.positive("beta_slow", 1))
+    first = pair_with(settings.positive("beta_fast", 32))
+    last = pair_with(settings.positive("beta_slow", 1))
     if settings.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     share = _ramp(np.arange(float(len(plain))), max(first, 0), min(last, 2 * len(plain) - 1))
     above, below = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
-    usual = sharpening(above) / sharpening(below) if above and below else sharpening(1)
-    return _slowed(plain, factor, share), settings.positive("attention_factor", usual)
+    usual = mscale(above) / mscale(below) if above and below else mscale(1)
+    return _interpolated(plain, factor, share), settings.positive("attention_factor", usual)
 
 
 def _longrope(plain: Frequencies, settings: Config) -> Scaled:
-    """Cached keys hold their turn, so the longest context served picks the factors for all."""
+    """Cached keys are already rotated, so the longest context served picks the factors for all."""
     original = settings.whole(ORIGINAL_CONTEXT, least=2)
     served = settings.whole("max_context", settings.whole("max_position_embeddings"))
     factors = settings.positives("long_factor" if served > original else "short_factor", len(plain))
-    usual = math.sqrt(1 + math.log(max(_stretch(settings), 1), original))
+    usual = math.sqrt(1 + math.log(max(_scaling_factor(settings), 1), original))
     return plain / factors, settings.positive("attention_factor", usual)
 
 
-def _stretch(settings: Config) -> float:
+def _scaling_factor(settings: Config) -> float:
     implied = settings.whole("max_position_embeddings") / settings.whole(ORIGINAL_CONTEXT)
     return settings.positive("factor", implied)
 
@@ -99,7 +99,7 @@ def _ramp(values: Frequencies, start: float, end: float) -> Frequencies:
     return np.clip((values - start) / ((end - start) or 1e-3), 0, 1)
 
 
-def _slowed(plain: Frequencies, factor: float, share: Frequencies) -> Frequencies:
+def _interpolated(plain: Frequencies, factor: float, share: Frequencies) -> Frequencies:
     return plain * (1 - share + share / factor)
 
 

@@ -1,4 +1,4 @@
-"""The token, known as BOS, with which some models' texts begin."""
+"""The BOS token, with which some models' texts begin."""
 
 from tokenizers import Tokenizer, processors
 
@@ -9,11 +9,11 @@ def start_token_of(tokenizer: Tokenizer) -> int | None:
     return sample.ids[0] if len(sample) > 1 and sample.special_tokens_mask[0] else None
 
 
-def start_marker_of(tokenizer: Tokenizer) -> str | None:
+def bos_text_of(tokenizer: Tokenizer) -> str | None:
     token = start_token_of(tokenizer)
     return None if token is None else tokenizer.id_to_token(token)
 
 
-def begin_texts_with(tokenizer: Tokenizer, token: int) -> None:
+def prepend_bos(tokenizer: Tokenizer, token: int) -> None:
     start = {"id": "start", "ids": [token], "tokens": [tokenizer.id_to_token(token)]}
     tokenizer.post_processor = processors.TemplateProcessing("start $A", special_tokens=[start])

@@ -1,12 +1,12 @@
-"""Makes one chat template of those that a checkpoint has."""
+"""Merges a checkpoint's default and tool-use chat templates into one."""
 
 from collections.abc import Mapping
 
 
-def one_template(templates: Mapping[str, str], start_marker: str | None) -> str | None:
-    """`templates` is by name. `start_marker` is the BOS, if the model's texts begin with one."""
+def one_template(templates: Mapping[str, str], bos_text: str | None) -> str | None:
+    """`templates` is by name. `bos_text` is the BOS token, if the model's texts begin with one."""
     plain, for_tools = (
-        _started(templates.get(name), start_marker) for name in ("default", "tool_use")
+        _with_bos(templates.get(name), bos_text) for name in ("default", "tool_use")
     )
     if not (plain and for_tools):
         return plain or for_tools
@@ -15,8 +15,8 @@ def one_template(templates: Mapping[str, str], start_marker: str | None) -> str 
     return "{% if tools %}\n" + for_tools + "{% else %}\n" + plain + "{% endif %}"
 
 
-def _started(template: str | None, start_marker: str | None) -> str | None:
-    """A rendered chat is encoded as it stands, so the template must write the one BOS."""
-    if not template or not start_marker or "bos_token" in template or start_marker in template:
+def _with_bos(template: str | None, bos_text: str | None) -> str | None:
+    """A rendered chat is encoded without special tokens added, so the template must write BOS."""
+    if not template or not bos_text or "bos_token" in template or bos_text in template:
         return template
     return "{{ bos_token }}{# #}\n" + template

@@ -47,7 +47,7 @@ class MatchedTensors:
     ) -> None:
         self._source, self._norm_offset = source, norm_offset
         self._tensors = dict(tensors)
-        if naming.tied:  # A file has such a pair once, under either name.
+        if naming.tied:  # A file stores tied weights once, under either name.
             pair = [naming.of("embedding"), naming.of("head")]
             for name in tensors.keys() & pair:
                 self._tensors = dict.fromkeys(pair, tensors[name]) | self._tensors

@@ -41,7 +41,7 @@ class CpuBackend:
             f"cpu {ARITHMETIC_VERSION} {instruction_set} {packed.checksum} {described}"
         )
         self._kv = _reserve(pages * self.page_bytes).reshape(pages, -1)
-        self._hurry = _native.Flag()
+        self._interrupt = _native.Flag()
         rotaries = list(dict.fromkeys(layer.rotary for layer in architecture.layers))
         try:
             self._transformer = _native.Transformer(
@@ -71,7 +71,7 @@ class CpuBackend:
         return self._transformer.widest_tile
 
     def set_tile(self, tokens: int | None) -> None:
-        """How many tokens pass over weights at once, at most. It changes no result."""
+        """The most tokens in one register tile of a matrix product. It changes no result."""
         self._transformer.set_tile(tokens or 0)
 
     def run(self, step: Step, logits: NDArray[np.float32] | None = None) -> StepResult | None:
@@ -83,7 +83,7 @@ class CpuBackend:
         found = self._transformer.run(
             [_native.Segment(s.start, s.tokens, s.pages, len(s.draws)) for s in step.segments],
             [_native_draw(draw) for segment in step.segments for draw in segment.draws],
-            self._hurry if step.abandonable else None,
+            self._interrupt if step.abandonable else None,
             logits,
         )
         if found is None:
@@ -91,8 +91,8 @@ class CpuBackend:
         samples = (Sample(*sample) for sample in found)
         return StepResult([list(islice(samples, len(s.draws))) for s in step.segments])
 
-    def set_interrupt(self, hurry: bool) -> None:
-        self._hurry.set(hurry)
+    def set_interrupt(self, interrupt: bool) -> None:
+        self._interrupt.set(interrupt)
 
     def export_page(self, page: int) -> bytes:
         return bytes(self._kv[page].data)

@@ -1,8 +1,8 @@
-"""Evens out each matrix's inputs against its columns, before either is rounded.
+"""Rescales each matrix's inputs against its columns before quantization, as SmoothQuant does.
 
-Rounding errors grow with the length of a group of inputs times that of its weights. Multiplying an
-input by b and dividing its column by b changes no product, and makes those lengths least when
-b^2 = column size / input size. Input sizes come from the model reading a short sample of text.
+A group's quantization error grows with |x| |w|, the L2 norms of its inputs and its weights. Taking
+x_i * b_i and w_i / b_i changes no product, and |x| |w| is least at b_i = (W_i / X_i) ^ (1/4). W_i
+and X_i are energies: sums of squares over column i, and over input i while prefilling sample.txt.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -21,12 +21,12 @@ from firstword.serving.scheduling.step import Draw, Segment, Step
 
 Encode = Callable[[str], Sequence[int]]
 
-_FLOOR = 0.1  # Of the median energy: an input that slept through the sample may wake up later.
+_FLOOR = 0.1  # Times the median energy. An input that is near 0 on the sample may not be later.
 _CHUNK_TOKENS = 128
 
 
 def sample_prompts(as_text: Encode, as_chat: Encode) -> list[Sequence[int]]:
-    """Both, because the first token of each kind of prompt has outliers all of its own."""
+    """A plain text and a chat, because the first token of each has different outliers."""
     text, chat = files(__package__).joinpath("sample.txt").read_text("utf-8").split("\n\n\n")
     return [as_text(text), as_chat(chat)]
 
@@ -52,13 +52,13 @@ def find_balances(
     balances = {}
     for name, energy in inputs.items():
         columns = np.sum(
-            [_even(column_energies[m.name]) for m in layout if m.input == name], axis=0
+            [_normalized(column_energies[m.name]) for m in layout if m.input == name], axis=0
         )
-        balances[name] = (columns / _even(energy[: len(columns)])) ** 0.25
+        balances[name] = (columns / _normalized(energy[: len(columns)])) ** 0.25
     return balances
 
 
-def _even(energy: Floats) -> Floats:
-    """Floored, and scaled to a mean of one. All alike if nothing was measured."""
+def _normalized(energy: Floats) -> Floats:
+    """Floored, and scaled to a mean of one. All ones if nothing was measured."""
     floored = energy + np.float32(_FLOOR * np.median(energy) + 1e-6 * energy.mean())
     return floored / floored.mean() if 0 < floored.mean() < np.inf else np.ones_like(energy)

@@ -1,4 +1,4 @@
-"""Which matrices the kernels want, of which weights, and in which format."""
+"""The matrices that the kernels multiply: the weights stacked in each, and its format."""
 
 from dataclasses import dataclass
 
@@ -10,11 +10,11 @@ from firstword.settings import Precision
 @dataclass(frozen=True, slots=True)
 class Matrix:
     name: str
-    parts: tuple[str, ...]  # Weights, one after the other.
+    parts: tuple[str, ...]  # The names of the weights that are stacked in it.
     rows: int
     columns: int
     format: Format
-    input: str  # Matrices with the same input share its encoding.
+    input: str  # Matrices with the same input share its balance and quantization.
     interleaved: bool = False  # The parts alternate, a panel at a time.
 
 
@@ -42,14 +42,14 @@ def matrices(architecture: Architecture, precision: Precision, *, tied: bool) ->
 
 
 def _format(name: str, precision: Precision, layers: int) -> Format:
-    """In q4, the few matrices whose rounding hurts most keep 8 bits."""
+    """In q4, the few matrices whose quantization hurts most keep 8 bits."""
     if precision != "q4":
         return Format[precision]
     ends = (0, 1, layers - 1)
-    delicate = name.endswith(("embedding", "head", "value")) or name in [
+    sensitive = name.endswith(("embedding", "head", "value")) or name in [
         f"layers.{i}.down" for i in ends
     ]
-    return Format.q8 if delicate else Format.q4
+    return Format.q8 if sensitive else Format.q4
 
 
 def packed_size_bytes(architecture: Architecture, precision: Precision, *, tied: bool) -> int:

@@ -18,7 +18,7 @@ _LEAST_CONTEXT_TOKENS = 64
 def size_cache(
     models: Sequence[tuple[Architecture, Precision]], settings: Settings
 ) -> tuple[int, int]:
-    """How many pages there are, and the longest context. Models after the first draft for it."""
+    """How many pages there are, and the longest context. Any second model is the draft model."""
     longest_tokens = models[0][0].context_tokens
     wanted_tokens = settings.max_context or longest_tokens
     if wanted_tokens > longest_tokens:

@@ -20,7 +20,7 @@ LAYOUT_VERSION = 1  # Raise it with any change to what packing writes.
 
 
 def packed_path(folder: Path, checkpoint: Checkpoint, precision: Precision) -> Path:
-    """Its last part changes with anything that the content depends on: a stale file is not read."""
+    """The name ends in a digest of all that the content depends on, so no stale file is read."""
     paths = checkpoint.weights.paths
     sources = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
     state = (LAYOUT_VERSION, sources, checkpoint.architecture.weight_shapes())

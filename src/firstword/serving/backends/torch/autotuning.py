@@ -9,7 +9,7 @@ import torch
 from firstword.errors import FirstwordError
 from firstword.serving.backends.torch.batch import Batch
 from firstword.serving.backends.torch.devices import wait_for
-from firstword.serving.backends.torch.graphs import Record, Work
+from firstword.serving.backends.torch.graphs import Capture, Work
 from firstword.serving.backends.torch.kernels import TooLarge
 from firstword.serving.backends.torch.passes import PassLimits
 from firstword.serving.backends.torch.tiling import Tiling, pages_for
@@ -25,18 +25,18 @@ def fastest_tiling(
     tilings: Sequence[Tiling],
     size: int,
     transformer: Transformer,
-    capacity: PassLimits,
-    record: Record,
+    limits: PassLimits,
+    capture: Capture,
 ) -> Tiling:
-    """It only reads the pool."""
+    """Does not write to the KV pool."""
     if len(tilings) == 1:
         return tilings[0]
     model, device, layers = transformer.model, transformer.device, transformer.pool.layers
     queries = torch.ones(size, model.heads, model.head_size, dtype=transformer.dtype, device=device)
-    trials = _trials(size, capacity, pages=layers.shape[1])
+    trials = _trials(size, limits, pages=layers.shape[1])
 
     def time_s(tiling: Tiling) -> float:
-        batch = Batch(size, tiling, capacity, device)
+        batch = Batch(size, tiling, limits, device)
 
         def attend() -> None:
             for pages, layer in zip(layers[:_LAYERS], model.layers, strict=False):
@@ -45,7 +45,7 @@ def fastest_tiling(
                 )
 
         try:
-            replay, total_s = record(attend), 0.0
+            replay, total_s = capture(attend), 0.0
             for segments in trials:
                 batch.load(segments)
                 total_s += min(_time_s(replay, device) for _ in range(_ATTEMPTS))
@@ -62,17 +62,17 @@ def fastest_tiling(
     return min(times_s, key=times_s.__getitem__)
 
 
-def _trials(size: int, capacity: PassLimits, pages: int) -> list[list[Segment]]:
-    """A chunk of a prompt alone, and one among as many streams as fit."""
+def _trials(size: int, limits: PassLimits, pages: int) -> list[list[Segment]]:
+    """A prefill chunk alone, and one batched with as many decodes as fit."""
 
     def segment(number: int, count: int) -> Segment:
-        start = max(0, min(_USUAL_CONTEXT_TOKENS, capacity.context_tokens - count))
+        start = max(0, min(_USUAL_CONTEXT_TOKENS, limits.context_tokens - count))
         needed = pages_for(start + count)
         own = [page % pages for page in range(number * needed, (number + 1) * needed)]
         return Segment(number, start, [0] * count, own)
 
-    streams = [segment(number, 1) for number in range(1, min(size, capacity.segments))]
-    return [[segment(0, size)], [segment(0, size - len(streams)), *streams]]
+    decodes = [segment(number, 1) for number in range(1, min(size, limits.segments))]
+    return [[segment(0, size)], [segment(0, size - len(decodes)), *decodes]]
 
 
 def _time_s(work: Work, device: torch.device) -> float:

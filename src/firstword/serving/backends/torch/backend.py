@@ -28,7 +28,7 @@ class TorchBackend:
         self,
         transformer: Transformer,
         buckets: Buckets,
-        capacity: PassLimits,
+        limits: PassLimits,
         description: str,
         fingerprint: str,
     ) -> None:
@@ -36,31 +36,31 @@ class TorchBackend:
         self.page_tokens = PAGE_TOKENS
         self.page_bytes = page_bytes(transformer.model, transformer.dtype)
         self.description, self.fingerprint = description, fingerprint
-        self._transformer, self._buckets, self._capacity = transformer, buckets, capacity
+        self._transformer, self._buckets, self._limits = transformer, buckets, limits
         self._device, self._pool = transformer.device, transformer.pool
         self._sampler = Sampler(transformer.kernels, self._device)
-        self._hurry = False
+        self._interrupt = False
         self._lock = threading.Lock()  # mps takes work from one thread at a time.
 
     def run(self, step: Step, logits: NDArray[np.float32] | None = None) -> StepResult | None:
         """`logits`, if given, receives a row for each draw."""
         check_step(step, self._transformer.model.vocabulary_size, self.pages)
-        capacity = self._capacity
+        limits = self._limits
         if step.abandonable:
-            capacity = replace(capacity, tokens=min(capacity.tokens, _ABANDONABLE_TOKENS))
+            limits = replace(limits, tokens=min(limits.tokens, _ABANDONABLE_TOKENS))
         samples: list[Sample] = []
         with self._lock, working_on(self._device):
             for copy in step.copies:
                 self._pool.copy(copy.source, copy.destination)
-            for segments in split_into_passes(step.segments, capacity):
-                if step.abandonable and self._hurry:
+            for segments in split_into_passes(step.segments, limits):
+                if step.abandonable and self._interrupt:
                     return None
                 samples += self._pass(segments, None if logits is None else logits[len(samples) :])
         in_order = iter(samples)
         return StepResult([list(islice(in_order, len(s.draws))) for s in step.segments])
 
-    def set_interrupt(self, hurry: bool) -> None:
-        self._hurry = hurry
+    def set_interrupt(self, interrupt: bool) -> None:
+        self._interrupt = interrupt
 
     def export_page(self, page: int) -> bytes:
         with self._lock, working_on(self._device):
@@ -73,7 +73,7 @@ class TorchBackend:
     def _pass(
         self, segments: Sequence[Segment], copied: NDArray[np.float32] | None
     ) -> Iterator[Sample]:
-        states = self._buckets.read(segments)
+        states = self._buckets.forward(segments)
         draws = [draw for segment in segments for draw in segment.draws]
         ends = zip(segments, accumulate(len(segment.tokens) for segment in segments), strict=True)
         rows = [row for segment, end in ends for row in range(end - len(segment.draws), end)]

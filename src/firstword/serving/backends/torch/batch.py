@@ -13,29 +13,25 @@ from firstword.serving.backends.torch.tiling import PAGE_TOKENS, Tile, Tiling, p
 from firstword.serving.scheduling.step import Segment
 
 NO_SLOT = -1  # A slot is a token's place in the pool. A padding row has none, and writes nothing.
-_ALIGNMENT = (
-    4  # Numbers in 16 bytes. Triton compiles again for a pointer that is aligned otherwise.
-)
+_ALIGNMENT = 4  # In int32s, so 16 bytes. Triton recompiles for a pointer that is less aligned.
 _LEAST_TABLE_PAGES = 1 << 16  # Calibration times long contexts, however short the served ones are.
 
 
 class Batch:
     """Views of one buffer, so that one copy fills them all. The page table's length varies."""
 
-    def __init__(
-        self, size: int, tiling: Tiling, capacity: PassLimits, device: torch.device
-    ) -> None:
+    def __init__(self, size: int, tiling: Tiling, limits: PassLimits, device: torch.device) -> None:
         self.size, self.tiling = size, tiling
-        segments = min(size, capacity.segments)
+        segments = min(size, limits.segments)
         tiles = tiling.most_tiles(size, segments)
         self._lengths = [size, size, size, tiles * len(Tile._fields)]
         self._starts = [0, *accumulate(length + -length % _ALIGNMENT for length in self._lengths)]
-        table_pages = max(_LEAST_TABLE_PAGES, segments * pages_for(capacity.context_tokens))
+        table_pages = max(_LEAST_TABLE_PAGES, segments * pages_for(limits.context_tokens))
         self._buffer = torch.zeros(self._starts[-1] + table_pages, dtype=torch.int32, device=device)
         self.tokens, self.positions, self.slots, flat_tiles, self.page_table = self._views(
             self._buffer
         )
-        self.tiles = flat_tiles.view(tiles, -1)  # Those of no tokens are padding.
+        self.tiles = flat_tiles.view(tiles, -1)  # A tile with no tokens is padding.
         self.slots.fill_(NO_SLOT)
 
     def load(self, segments: Sequence[Segment]) -> None:

@@ -1,4 +1,4 @@
-"""A wrong index on a GPU overwrites others' pages or ends the process, so none gets there."""
+"""Checks a step on the host: on a GPU, a bad index corrupts other pages or ends the process."""
 
 from collections.abc import Collection
 

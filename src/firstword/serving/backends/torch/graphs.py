@@ -1,4 +1,4 @@
-"""Records work once, so that running it again is one launch instead of hundreds."""
+"""CUDA graphs: work is captured once, and each replay is one launch instead of hundreds."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -7,15 +7,15 @@ from contextlib import contextmanager
 import torch
 
 Work = Callable[[], object]
-Record = Callable[[Work], Work]  # The work may depend only on what is in tensors that stay put.
+Capture = Callable[[Work], Work]  # The work's inputs must be tensors at fixed addresses.
 
 
-def as_it_is(work: Work) -> Work:
+def eager(work: Work) -> Work:
     return work
 
 
 class CudaGraphs:
-    """They share their working memory, so they run one at a time and keep no result in it.
+    """Captures graphs that share a memory pool, so they run one at a time and keep no result in it.
 
     Make few of these. PyTorch hands out the same 32 streams in turn, and a graph that is freed
     takes its stream's cuBLAS workspace with it, though other graphs may still write there.
@@ -34,7 +34,7 @@ class CudaGraphs:
         graph = torch.cuda.CUDAGraph()
         # Another engine's threads may use the device meanwhile.
         capture = torch.cuda.graph(graph, self._memory, self._stream, "thread_local")
-        with _garbage_kept(), capture:
+        with _gc_disabled(), capture:
             work()
         self._graphs.append(graph)
         graph.replay()  # The first replay also uploads it.
@@ -42,8 +42,8 @@ class CudaGraphs:
 
 
 @contextmanager
-def _garbage_kept() -> Iterator[None]:
-    """If the collector came upon an old graph, freeing it would spoil the capture under way."""
+def _gc_disabled() -> Iterator[None]:
+    """Freeing an old graph, as the garbage collector might, invalidates a capture in progress."""
     enabled = gc.isenabled()
     gc.disable()
     try:

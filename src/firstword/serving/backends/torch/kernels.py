@@ -1,4 +1,4 @@
-"""What the forward pass asks of its kernels. `triton/` has fast ones, and `twins.py` plain ones.
+"""The kernels of the forward pass, implemented by `triton/` and by `reference.py`.
 
 Tensors are contiguous, and the arithmetic inside a kernel is float32. `pages` is one layer's share
 of the pool: (pages, key or value, KV heads, tokens of a page, head size).
@@ -16,15 +16,15 @@ from firstword.serving.models.architecture import Architecture
 
 FP8 = torch.float8_e4m3fn
 LARGEST_FP8 = 448.0
-TINIEST_SCALE = 1e-30  # Stands in for zero, which has no inverse.
+SMALLEST_SCALE = 1e-30  # Stands in for zero, which has no inverse.
 
 
 class RopeAngles(NamedTuple):
-    """Dimension i of a head becomes itself times its cosine, plus its partner times its sine."""
+    """RoPE of a head x: x[i] * cosines[i] + x[partner(i)] * sines[i]."""
 
     cosines: Tensor  # (tokens, head size)
     sines: Tensor
-    pairs: int  # The partner of i is (i + pairs) % (2 * pairs).
+    pairs: int  # partner(i) = (i + pairs) % (2 * pairs)
 
 
 class TooLarge(Exception):
@@ -40,37 +40,37 @@ class Kernels(Protocol):
     def add_and_norm(
         self,
         residual: Tensor,
-        change: Tensor,
-        change_gains: Tensor | None,
+        delta: Tensor,
+        delta_gains: Tensor | None,
         gains: Tensor,
         epsilon: float,
     ) -> Tensor:
-        """Adds `change`, normed if it has gains, to `residual` in place. Gives the sum, normed."""
+        """residual += delta, RMS-normed first if it has gains. Returns rms_norm(residual)."""
 
-    def rotate_and_store(
+    def rope_and_store(
         self,
         projected: Tensor,
-        turn: RopeAngles,
+        rope: RopeAngles,
         head_gains: Tensor | None,
         epsilon: float,
         pages: Tensor,
         slots: Tensor,
     ) -> Tensor:
-        """A row has a token's queries, keys and values. Gives (tokens, heads, head size) queries.
+        """Applies RoPE, stores keys and values, and returns (tokens, heads, head size) queries.
 
-        `head_gains` norm each head first, and have a row for queries and a row for keys.
+        A row of `projected` is a token's Q, K and V. `head_gains` is the QK norm: (2, head size).
         """
 
     def attend(
         self, queries: Tensor, pages: Tensor, batch: Batch, scale: float, window: int | None
     ) -> Tensor:
-        """The shape of `queries`. Padding rows hold anything. Raises TooLarge."""
+        """Returns the shape of `queries`. Padding rows hold anything. Raises TooLarge."""
 
     def gate(self, gate_up: Tensor, activation: str) -> Tensor:
-        """The activation of each row's first half, times its second half."""
+        """activation(gate) * up, where those are the two halves of each row."""
 
-    def round_to_fp8(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The rounded rows, and a column of the scales that restore them."""
+    def quantize_fp8(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns fp8(rows / scales) and the column of scales, each max(abs(row)) / 448."""
 
-    def race(self, scores: Tensor, floors: Tensor, noise_keys: Tensor) -> Tensor:
-        """In each row, of the tokens that reach its floor, the best once noise is added."""
+    def gumbel_max(self, scores: Tensor, floors: Tensor, noise_keys: Tensor) -> Tensor:
+        """For each row, argmax(score + Gumbel noise) over the tokens with score >= floor."""

@@ -20,10 +20,10 @@ class Linear:
     def apply(self, rows: Tensor, kernels: Kernels) -> Tensor:
         if self.scales is None:
             return functional.linear(rows, self.matrix, self.bias)
-        rounded, row_scales = kernels.round_to_fp8(rows)
-        return torch._scaled_mm(
-            rounded,
-            self.matrix.t(),  # It takes this one by columns only.
+        quantized, row_scales = kernels.quantize_fp8(rows)
+        return torch._scaled_mm(  # Private, but PyTorch 2.9 has no public FP8 product.
+            quantized,
+            self.matrix.t(),  # It must be column-major.
             row_scales,
             self.scales,
             bias=self.bias,

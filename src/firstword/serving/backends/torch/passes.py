@@ -8,15 +8,13 @@ from firstword.serving.scheduling.step import Segment
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PassLimits:
-    """Of one pass."""
-
     tokens: int
     segments: int
     context_tokens: int
 
 
 def bucket_sizes(most_tokens: int) -> list[int]:
-    """Padding is nearly free while weights bound a pass. From 256 on, it adds an eighth at most."""
+    """Padding is nearly free in a small, memory-bound pass. From 256 on, it adds 1/8 at most."""
     sizes = [1]
     while (size := sizes[-1]) < most_tokens:
         eighth = (1 << size.bit_length()) // 16
@@ -24,15 +22,15 @@ def bucket_sizes(most_tokens: int) -> list[int]:
     return sizes
 
 
-def split_into_passes(segments: Sequence[Segment], capacity: PassLimits) -> Iterator[list[Segment]]:
+def split_into_passes(segments: Sequence[Segment], limits: PassLimits) -> Iterator[list[Segment]]:
     """Tokens and draws keep their order. The scheduler's steps fit in one pass."""
     taken: list[Segment] = []
-    room = capacity.tokens
+    room = limits.tokens
     for segment in segments:
         while True:
-            if not room or len(taken) == capacity.segments:
+            if not room or len(taken) == limits.segments:
                 yield taken
-                taken, room = [], capacity.tokens
+                taken, room = [], limits.tokens
             if len(segment.tokens) <= room:
                 break
             head, segment = _cut(segment, room)

@@ -17,7 +17,7 @@ from firstword.serving.scheduling.sampling import Sampling
 from firstword.serving.scheduling.step import Draw, Sample
 
 MOST_DRAWS = 64  # At a time. It bounds the memory that scoring a long prompt takes.
-_COLDEST = 1e-6
+_LEAST_TEMPERATURE = 1e-6
 
 
 class Sampler:
@@ -35,11 +35,11 @@ class Sampler:
         if logprobs is None:
             return [Sample(token) for token in tokens.tolist()]
         own = logprobs.gather(1, tokens[:, None])[:, 0]
-        rivals = _best_few(logprobs, max(count or 0 for count in wanted))
+        tops = _top_logprobs(logprobs, max(count or 0 for count in wanted))
         return [
             Sample(token) if count is None else Sample(token, logprob, best[:count])
             for token, logprob, best, count in zip(
-                tokens.tolist(), own.tolist(), rivals, wanted, strict=True
+                tokens.tolist(), own.tolist(), tops, wanted, strict=True
             )
         ]
 
@@ -65,33 +65,36 @@ class Sampler:
             scores.masked_fill_(allowed.flatten(1)[:, : scores.shape[1]] == 0, -math.inf)
 
     def _choose(self, scores: Tensor, draws: Sequence[Draw]) -> Tensor:
-        top, tokens = scores.max(1)  # The first among equals.
-        if hot := [row for row, draw in enumerate(draws) if _races(draw)]:
-            rows, samplings = self._integers(hot), [draws[row].sampling for row in hot]
+        top, tokens = scores.max(1)  # A tie goes to the lowest token.
+        if random_rows := [row for row, draw in enumerate(draws) if _is_random(draw)]:
+            rows, samplings = (
+                self._integers(random_rows),
+                [draws[row].sampling for row in random_rows],
+            )
             temperatures = self._floats([sampling.temperature for sampling in samplings])
-            handicaps = (scores[rows] - top[rows, None]) / temperatures[:, None]
+            shifted = (scores[rows] - top[rows, None]) / temperatures[:, None]
             keys = np.array(
-                [draws[r].sampling.noise_key(draws[r].position) for r in hot], np.uint64
+                [draws[r].sampling.noise_key(draws[r].position) for r in random_rows], np.uint64
             )
             noise_keys = upload(torch.from_numpy(keys.view(np.int64)), self._device)
-            floors = self._floors(handicaps, samplings)
-            tokens[rows] = self._kernels.race(handicaps, floors, noise_keys)
+            floors = self._floors(shifted, samplings)
+            tokens[rows] = self._kernels.gumbel_max(shifted, floors, noise_keys)
         if given := {row: draw.given for row, draw in enumerate(draws) if draw.given is not None}:
             tokens[self._integers(list(given))] = self._integers(list(given.values()))
         return tokens
 
-    def _floors(self, handicaps: Tensor, samplings: Sequence[Sampling]) -> Tensor:
-        """The least that passes the three filters, in rows whose best score is zero."""
+    def _floors(self, shifted: Tensor, samplings: Sequence[Sampling]) -> Tensor:
+        """The lowest logit of each row that passes top-k, top-p and min-p. A row's maximum is 0."""
         floors = self._floats([math.log(s.min_p) if s.min_p > 0 else -math.inf for s in samplings])
         if all(sampling.top_k <= 0 and sampling.top_p >= 1 for sampling in samplings):
             return floors
-        size = handicaps.shape[1]
-        ranked = handicaps.sort(1, descending=True).values
+        size = shifted.shape[1]
+        ranked = shifted.sort(1, descending=True).values
         last = self._integers([s.top_k - 1 if 0 < s.top_k < size else size - 1 for s in samplings])
         kth = ranked.gather(1, last[:, None])
         masses = ranked.exp().where(ranked >= kth, 0).cumsum(1)
         shares = self._floats([s.top_p if s.top_p < 1 else math.inf for s in samplings])
-        # The best is always in, and so is each token after a sum that is still short.
+        # The nucleus has the best token, and each one whose predecessors sum to less than top_p.
         short = (masses[:, :-1] < shares[:, None] * masses[:, -1:]).sum(1, keepdim=True)
         return floors.maximum(kth.maximum(ranked.gather(1, short))[:, 0])
 
@@ -108,12 +111,12 @@ class Sampler:
         return upload(torch.tensor(values, dtype=torch.int64), self._device)
 
 
-def _races(draw: Draw) -> bool:
-    return draw.given is None and draw.sampling.temperature >= _COLDEST
+def _is_random(draw: Draw) -> bool:
+    return draw.given is None and draw.sampling.temperature >= _LEAST_TEMPERATURE
 
 
-def _best_few(logprobs: Tensor, count: int) -> list[list[tuple[int, float]]]:
-    """The lower token comes first among equals, which 16-bit logits often are."""
+def _top_logprobs(logprobs: Tensor, count: int) -> list[list[tuple[int, float]]]:
+    """Ties, which are common with 16-bit logits, put the lower token first."""
     if not count:
         return [[] for _ in range(len(logprobs))]
     values, tokens = logprobs.sort(dim=1, descending=True, stable=True)

@@ -16,13 +16,13 @@ from firstword.units import format_size
 
 _LEAST_CONTEXT_TOKENS = 64
 _CUDA_BYTES = 10**9  # For each model: its graphs, the kernels' code and cuBLAS's workspaces.
-_LOGIT_BYTES = 80  # The sampler's copies of it, and a sort's indices and scratch space.
+_LOGIT_BYTES = 80  # For each logit: the sampler's copies, and a sort's indices and scratch space.
 _CUDA_SHARE = 0.95  # Of what is left. The allocator loses some to fragments.
-_SHARED_MEMORY_BYTES = 4 * 10**9  # The usual pool, where other programs live in the same memory.
+_SHARED_MEMORY_BYTES = 4 * 10**9  # The default pool on mps and the CPU, which others also use.
 
 
 class Sizing:
-    """Models after the first draft for it, and have as many pages."""
+    """Any second model is the draft model, and gets as many pages as the first."""
 
     def __init__(
         self,

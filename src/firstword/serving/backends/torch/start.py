@@ -8,18 +8,18 @@ import torch
 
 from firstword.serving.backends import Started
 from firstword.serving.backends.choice import OnTorch
-from firstword.serving.backends.torch import twins
+from firstword.serving.backends.torch import reference
 from firstword.serving.backends.torch.backend import TorchBackend
 from firstword.serving.backends.torch.buckets import Buckets
 from firstword.serving.backends.torch.devices import describe, working_on
-from firstword.serving.backends.torch.graphs import CudaGraphs, as_it_is
+from firstword.serving.backends.torch.graphs import CudaGraphs, eager
 from firstword.serving.backends.torch.kernels import Kernels
 from firstword.serving.backends.torch.passes import PassLimits
 from firstword.serving.backends.torch.pool import KvPool
-from firstword.serving.backends.torch.rehearsal import rehearse
 from firstword.serving.backends.torch.sizing import Sizing
 from firstword.serving.backends.torch.tiling import PAGE_TOKENS
 from firstword.serving.backends.torch.transformer import Transformer
+from firstword.serving.backends.torch.warmup import warm_up
 from firstword.serving.backends.torch.weights import DTYPES, Loader, ModelWeights
 from firstword.serving.models.checkpoint import Checkpoint
 from firstword.settings import Settings
@@ -39,7 +39,7 @@ def start_on_torch(
         sizing.check_before_loading()
         loaded = [_load(checkpoint, choice) for checkpoint in checkpoints]
         pages = sizing.pages_after_loading()
-        capacity = PassLimits(
+        limits = PassLimits(
             tokens=settings.step_tokens,
             segments=settings.max_num_seqs,
             context_tokens=min(sizing.wanted_tokens, pages * PAGE_TOKENS),
@@ -49,16 +49,16 @@ def start_on_torch(
             model = checkpoint.architecture
             pool = KvPool(model, pages, DTYPES[choice.precision], device)
             transformer = Transformer(model, weights, pool, kernels)
-            backends.append(_assemble(transformer, capacity, choice, checkpoint))
-    if device.type != "cpu":  # Last, as each capture empties PyTorch's store of spare memory.
+            backends.append(_assemble(transformer, limits, choice, checkpoint))
+    if device.type != "cpu":  # Last, as each capture empties PyTorch's memory cache.
         for backend, checkpoint in zip(backends, checkpoints, strict=True):
-            rehearse(backend, checkpoint.architecture.vocabulary_size)
-    return Started(backends, capacity.context_tokens, list(_notes(choice)))
+            warm_up(backend, checkpoint.architecture.vocabulary_size)
+    return Started(backends, limits.context_tokens, list(_notes(choice)))
 
 
 def _kernels(choice: OnTorch) -> Kernels:
     if not choice.triton:
-        return twins
+        return reference
     from firstword.serving.backends.torch import triton
 
     if choice.device != "cpu":
@@ -73,16 +73,16 @@ def _load(checkpoint: Checkpoint, choice: OnTorch) -> ModelWeights:
 
 
 def _assemble(
-    transformer: Transformer, capacity: PassLimits, choice: OnTorch, checkpoint: Checkpoint
+    transformer: Transformer, limits: PassLimits, choice: OnTorch, checkpoint: Checkpoint
 ) -> TorchBackend:
     model, device = transformer.model, transformer.device
     tilings = transformer.kernels.tilings(model, transformer.dtype, device)
-    graphed = choice.triton and device.type == "cuda"  # The twins read their tiles on the host.
-    buckets = Buckets(transformer, capacity, tilings, CudaGraphs if graphed else lambda: as_it_is)
+    graphed = choice.triton and device.type == "cuda"  # Reference kernels cannot be captured.
+    buckets = Buckets(transformer, limits, tilings, CudaGraphs if graphed else lambda: eager)
     kind = "Triton" if choice.triton else "PyTorch"
     description = f"{choice.precision}, {kind} kernels on {describe(device)}"
     fingerprint = _fingerprint(checkpoint, choice)
-    return TorchBackend(transformer, buckets, capacity, description, fingerprint)
+    return TorchBackend(transformer, buckets, limits, description, fingerprint)
 
 
 def _fingerprint(checkpoint: Checkpoint, choice: OnTorch) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from firstword.serving.scheduling.step import Segment
 
 PAGE_TOKENS = 16
-MOST_PARTS = 64  # Of one tile. They are merged in a single load.
+MOST_PARTS = 64  # That one tile's keys are split into. The merge reads them in one load.
 _LEAST_PART_KEYS = 128
 
 
@@ -45,8 +45,8 @@ def pages_for(tokens: int) -> int:
 def plan_tiles(segments: Sequence[Segment], tiling: Tiling) -> list[Tile]:
     """The longest come first, so none is left to run alone at the end.
 
-    A tile is split once it has two shares of all the keys. So the parts of split tiles lead the
-    list, and there are at most `tiling.parts` of them.
+    As in flash-decoding, a tile is split into keys // share parts, where share = all the keys /
+    `tiling.parts`. So the split tiles lead the list, with `tiling.parts` parts at most in all.
     """
     whole, row, first_page = [], 0, 0
     for segment in segments:

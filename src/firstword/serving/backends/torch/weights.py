@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from firstword.errors import FirstwordError
-from firstword.serving.backends.torch import twins
+from firstword.serving.backends.torch import reference
 from firstword.serving.backends.torch.linear import FP8_UNIT, Linear
 from firstword.serving.models.architecture import Architecture
 from firstword.serving.models.checkpoint import Weights
@@ -100,8 +100,8 @@ class Loader:
         bias = self._stack(*biases) if biases[0] in self._shapes else None
         if self._precision != "fp8" or any(side % FP8_UNIT for side in matrix.shape):
             return Linear(matrix, bias)
-        rounded, scales = twins.round_to_fp8(matrix)
-        return Linear(rounded, bias, scales.view(1, -1))
+        quantized, scales = reference.quantize_fp8(matrix)
+        return Linear(quantized, bias, scales.view(1, -1))
 
     def _stack(self, *names: str) -> Tensor:
         dtype = torch.float32 if names[0].endswith("_norm") else DTYPES[self._precision]

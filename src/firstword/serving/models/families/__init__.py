@@ -16,9 +16,9 @@ FAMILIES = {
 
 
 def identify(config: Config, max_context: int | None) -> tuple[Family, Config]:
-    """Gives the family, and the config of the text model with all that it leaves out filled in."""
+    """Returns the family, and the text model's config with the family's defaults filled in."""
     family = config.choice("model_type", FAMILIES)
-    _refuse_other_programs(config)
+    _refuse_other_architectures(config)
     _refuse_quantized(config)
     if "text_config" in config:
         config = config.section("text_config").over({"model_type": config.text("model_type")})
@@ -26,7 +26,7 @@ def identify(config: Config, max_context: int | None) -> tuple[Family, Config]:
     return family, config.over({**DEFAULTS, **family.defaults}).but(max_context=max_context)
 
 
-def _refuse_other_programs(config: Config) -> None:
+def _refuse_other_architectures(config: Config) -> None:
     """A classifier, or a model with code of its own, may well have a `model_type` that we know."""
     heads = ("forcausallm", "forconditionalgeneration")
     known = {family + head for family in FAMILIES for head in heads}

@@ -1,4 +1,4 @@
-"""What a family of models must say of itself, and the decoder that all of them vary."""
+"""What defines a model family, and the Llama-style decoder that each family modifies."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from firstword.serving.models.architecture import Architecture, Layer
 from firstword.serving.models.config import Config
-from firstword.serving.models.rotary import describe_rotary, rotary_settings, stretched_context
+from firstword.serving.models.rotary import describe_rotary, extended_context, rotary_settings
 
 ATTENTION_MATRICES = frozenset({"query", "key", "value", "attention_output"})
 
@@ -50,7 +50,7 @@ class Family:
 
 
 def plain_decoder(config: Config) -> Architecture:
-    """Normed attention and a normed, gated MLP in each layer, with no biases and no windows."""
+    """Pre-norm attention and a gated MLP in each layer, with no biases and no sliding windows."""
     config.forbid("attn_logit_softcapping", "final_logit_softcapping", "num_local_experts")
     hidden_size = config.whole("hidden_size", most=_LARGEST_HIDDEN)
     heads = config.whole("num_attention_heads", most=_MOST_HEADS)
@@ -62,7 +62,7 @@ def plain_decoder(config: Config) -> Architecture:
         )
     head_size = config.whole("head_dim", hidden_size // heads, least=2, most=_LARGEST_HEAD)
     rotary = rotary_settings(config)
-    context_tokens = max(config.whole("max_position_embeddings"), stretched_context(rotary))
+    context_tokens = max(config.whole("max_position_embeddings"), extended_context(rotary))
     layer = Layer(describe_rotary(rotary, head_size))
     return Architecture(
         family=config.text("model_type"),
@@ -83,7 +83,7 @@ def plain_decoder(config: Config) -> Architecture:
 def with_windows(
     decoder: Architecture, config: Config, slides: Callable[[int], bool] = lambda _: True
 ) -> Architecture:
-    """Gives `sliding_window` to the layers that `layer_types` names, or else `slides` by index."""
+    """Sets `sliding_window` on the layers in `layer_types`, or else where slides(index)."""
     window = config.whole("sliding_window", 0, least=0) or None
     sliding = _sliding_layers(config, len(decoder.layers), slides)
     layers = (

@@ -1,4 +1,4 @@
-"""Gemma 3's text model: six norms a layer, and sliding layers with a rotary of their own."""
+"""Gemma 3's text model: six norms a layer, and sliding layers with a RoPE of their own."""
 
 from dataclasses import replace
 
@@ -17,18 +17,18 @@ from firstword.serving.models.rotary import describe_rotary, rotary_settings
 def describe(config: Config) -> Architecture:
     config.forbid("use_bidirectional_attention")
     rotaries = config.section("rope_parameters")
-    far = config.but(
+    full = config.but(
         rope_parameters=rotaries.section("full_attention").values,
         hidden_act=config.text("hidden_activation"),
     )
-    near = config.but(
+    local = config.but(
         rope_parameters=rotaries.section("sliding_attention").values,
         rope_theta=config.positive("rope_local_base_freq"),
         rope_scaling=None,
     )
     period = config.whole("sliding_window_pattern")
-    decoder = with_windows(plain_decoder(far), config, lambda index: (index + 1) % period > 0)
-    rotary = describe_rotary(rotary_settings(near), decoder.head_size)
+    decoder = with_windows(plain_decoder(full), config, lambda index: (index + 1) % period > 0)
+    rotary = describe_rotary(rotary_settings(local), decoder.head_size)
     return replace(
         decoder,
         layers=tuple(replace(one, rotary=rotary) if one.window else one for one in decoder.layers),

@@ -1,4 +1,4 @@
-"""Phi-3, Phi-3.5 and Phi-4-mini: fused projections, LongRoPE, and heads that may turn in part."""
+"""Phi-3, Phi-3.5 and Phi-4-mini: fused projections, LongRoPE, and optionally partial RoPE."""
 
 from firstword.serving.models.architecture import Architecture
 from firstword.serving.models.config import Config

@@ -12,13 +12,13 @@ from firstword.serving.models.gguf.settings import as_config
 from firstword.serving.models.gguf.splits import split_names
 from firstword.serving.models.gguf.tokenizer import build_tokenizer
 from firstword.serving.models.gguf.weights import GgufFiles
-from firstword.serving.models.start_token import start_marker_of
+from firstword.serving.models.start_token import bos_text_of
 from firstword.serving.models.templates import one_template
 
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
-# Most files name one end token where their model has several. The rest are known by their markers.
-_END_MARKERS = frozenset(
+# Most files name one end token where their model has several. The rest are known by their text.
+_END_TEXTS = frozenset(
     {"</s>", "<eos>", "<end_of_turn>", "<|end|>", "<|im_end|>", "<|endoftext|>"}
     | {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"}
 )
@@ -45,7 +45,7 @@ def read_gguf(path: Path, name: str, max_context: int | None) -> Checkpoint:
         architecture=architecture,
         weights=GgufFiles(paths, architecture),
         tokenizer=tokenizer,
-        chat_template=one_template(templates, start_marker_of(tokenizer)),
+        chat_template=one_template(templates, bos_text_of(tokenizer)),
         named_tokens=named_tokens,
         end_tokens=architecture.known_tokens(_end_tokens(metadata, tokenizer)),
         defaults=_defaults(metadata),
@@ -58,7 +58,7 @@ def _token(metadata: Config, role: str) -> int:
 
 def _end_tokens(metadata: Config, tokenizer: Tokenizer) -> list[int]:
     added = tokenizer.get_added_tokens_decoder()
-    known = [token for token, marker in added.items() if marker.content in _END_MARKERS]
+    known = [token for token, marker in added.items() if marker.content in _END_TEXTS]
     return [*known, *(_token(metadata, role) for role in ("eos", "eot", "eom"))]
 
 

@@ -1,4 +1,4 @@
-"""Says what a GGUF file's metadata says in the words of config.json, which the families read."""
+"""Translates a GGUF file's metadata into the keys of config.json, which the families read."""
 
 from typing import Any
 
@@ -45,7 +45,7 @@ def as_config(contents: Contents) -> Config:
     values: dict[str, Any] = {theirs: model.whole(name) for theirs, name in _SIZES.items()}
     hidden_size, heads = values["hidden_size"], values["num_attention_heads"]
     head_size = model.whole("attention.key_length", hidden_size // heads)
-    turning = model.whole("rope.dimension_count", head_size, most=head_size)
+    rotated = model.whole("rope.dimension_count", head_size, most=head_size)
     values |= {
         "model_type": model_type,
         "vocab_size": len(metadata.items("tokenizer.ggml.tokens", str)),
@@ -56,7 +56,7 @@ def as_config(contents: Contents) -> Config:
         "mlp_bias": "blk.0.ffn_up.bias" in tensors,
         "sliding_window": model.whole("attention.sliding_window", 0, least=0),
         "rope_theta": model.positive("rope.freq_base", 10_000),
-        "partial_rotary_factor": min(1, (turning + 0.5) / head_size),  # It is rounded down.
+        "partial_rotary_factor": min(1, (rotated + 0.5) / head_size),  # It is rounded down.
         "rope_scaling": _scaling(model, contents),
         ORIGINAL_CONTEXT: model.whole(
             "rope.scaling.original_context_length", values["max_position_embeddings"]

@@ -9,52 +9,54 @@ from tokenizers.models import BPE
 
 from firstword.errors import FirstwordError
 from firstword.serving.models.config import Config
-from firstword.serving.models.start_token import begin_texts_with
+from firstword.serving.models.start_token import prepend_bos
 
 _SPACE = "\u2581"  # As SentencePiece writes it.
 
 # The pieces of the patterns by which byte-level tokenizers cut a text into words.
-_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_WORD = rf"{_ENDINGS}|{_LEAD}\p{{L}}+"
+_WORD = rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+"
 _CASED_WORD = rf"(?:{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*)"
-_SIGNS = r" ?[^\s\p{L}\p{N}]+"
+_PUNCTUATION = r" ?[^\s\p{L}\p{N}]+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|\s+(?!\S)|\s+"
+_GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_PUNCTUATION}|\s+(?!\S)|\s+"
 
 
 @dataclass(frozen=True, slots=True)
-class _Style:
-    """What a file leaves unsaid of a byte-level tokenizer: it gives only a name for all this."""
+class _PreTokenizer:
+    """A byte-level pre-tokenizer, which a file gives only by name, in `tokenizer.ggml.pre`."""
 
     patterns: tuple[str, ...]
     whole_words_first: bool = False  # A word that is a token needs no merges to get there.
-    adds_start: bool = False
+    adds_bos: bool = False
     composes: bool = False  # To Unicode's NFC.
 
 
-_LLAMA3 = _Style(
-    (rf"{_WORD}|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}",), whole_words_first=True, adds_start=True
+_LLAMA3 = _PreTokenizer(
+    (rf"{_WORD}|\p{{N}}{{1,3}}|{_PUNCTUATION}[\r\n]*|{_SPACES}",),
+    whole_words_first=True,
+    adds_bos=True,
 )
-_QWEN2 = _Style((rf"{_WORD}|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}",), composes=True)
-_STYLES = {
-    "gpt-2": _Style((_GPT2,)),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), _Style((r"\p{N}", _GPT2))),
+_QWEN2 = _PreTokenizer((rf"{_WORD}|\p{{N}}|{_PUNCTUATION}[\r\n]*|{_SPACES}",), composes=True)
+_PRE_TOKENIZERS = {
+    "gpt-2": _PreTokenizer((_GPT2,)),
+    **dict.fromkeys(("smollm", "starcoder", "refact"), _PreTokenizer((r"\p{N}", _GPT2))),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
-    "dbrx": _Style(_LLAMA3.patterns),  # Phi-4.
-    "tekken": _Style(  # Mistral, from NeMo on.
-        (rf"{_CASED_WORD}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}",),
+    "dbrx": _PreTokenizer(_LLAMA3.patterns),  # Phi-4.
+    "tekken": _PreTokenizer(  # Mistral, from NeMo on.
+        (rf"{_CASED_WORD}|\p{{N}}|{_PUNCTUATION}[\r\n/]*|{_SPACES}",),
         whole_words_first=True,
-        adds_start=True,
+        adds_bos=True,
     ),
-    "gpt-4o": _Style(  # Phi-4-mini.
-        (rf"{_CASED_WORD}{_ENDINGS}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}",)
+    "gpt-4o": _PreTokenizer(  # Phi-4-mini.
+        (rf"{_CASED_WORD}{_CONTRACTIONS}?|\p{{N}}{{1,3}}|{_PUNCTUATION}[\r\n/]*|{_SPACES}",)
     ),
 }
-_MARKERS = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
-_PHI3_MARKERS_THAT_KEEP_SPACE = ("<unk>", "<s>", "<|endoftext|>")
+_ADDED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+_PHI3_TOKENS_THAT_KEEP_SPACE = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def build_tokenizer(metadata: Config) -> Tokenizer:
@@ -63,7 +65,7 @@ def build_tokenizer(metadata: Config) -> Tokenizer:
     if len(kinds) != len(pieces):
         metadata.refuse("tokenizer.ggml.token_type", f"and there are {len(pieces)} tokens")
     build = metadata.choice("tokenizer.ggml.model", {"gpt2": _byte_level, "llama": _sentencepiece})
-    tokenizer, adds_start = build(metadata, _numbered(pieces), kinds)
+    tokenizer, adds_bos = build(metadata, _numbered(pieces), kinds)
 
     strips = build is _sentencepiece and metadata.text("general.architecture") == "phi3"
     tokenizer.add_tokens(
@@ -72,15 +74,15 @@ def build_tokenizer(metadata: Config) -> Tokenizer:
                 piece,
                 special=kind != TokenType.USER_DEFINED,
                 normalized=False,
-                rstrip=strips and piece not in _PHI3_MARKERS_THAT_KEEP_SPACE,
+                rstrip=strips and piece not in _PHI3_TOKENS_THAT_KEEP_SPACE,
             )
             for piece, kind in zip(pieces, kinds, strict=True)
-            if kind in _MARKERS
+            if kind in _ADDED_TYPES
         ]
     )
-    if metadata.flag("tokenizer.ggml.add_bos_token", adds_start):
+    if metadata.flag("tokenizer.ggml.add_bos_token", adds_bos):
         start = metadata.whole("tokenizer.ggml.bos_token_id", least=0, most=len(pieces) - 1)
-        begin_texts_with(tokenizer, start)
+        prepend_bos(tokenizer, start)
     return tokenizer
 
 
@@ -95,7 +97,7 @@ def _numbered(pieces: Sequence[str]) -> dict[str, int]:
 def _byte_level(
     metadata: Config, tokens: dict[str, int], _: Sequence[int]
 ) -> tuple[Tokenizer, bool]:
-    style = metadata.choice("tokenizer.ggml.pre", _STYLES)
+    style = metadata.choice("tokenizer.ggml.pre", _PRE_TOKENIZERS)
     merges = [merge.partition(" ")[::2] for merge in metadata.items("tokenizer.ggml.merges", str)]
     for left, right in merges:
         if left + right not in tokens or left not in tokens or right not in tokens:
@@ -110,7 +112,7 @@ def _byte_level(
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, as_bytes])
     tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer, style.adds_start
+    return tokenizer, style.adds_bos
 
 
 def _sentencepiece(
@@ -135,7 +137,7 @@ def _sentencepiece(
 
 
 def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
-    """SentencePiece joins the two neighbours that make the best piece, however it is split."""
+    """SentencePiece merges the pair whose result scores best, so each split of a piece is one."""
     return [
         (piece[:cut], piece[cut:])
         for piece in sorted(scores, key=scores.__getitem__, reverse=True)

@@ -1,4 +1,4 @@
-"""Weights in GGUF files, in any quantization that the gguf library can undo."""
+"""Weights in GGUF files, in any quantization that the gguf library can dequantize."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -45,7 +45,7 @@ class GgufFiles:
         tensors = {name: as_tensor(tensor, str(source)) for name, tensor in stored.items()}
         if self.architecture.family == "llama":
             tensors |= {
-                name: _with_pairs_apart(tensor, self.architecture)
+                name: _deinterleaved(tensor, self.architecture)
                 for name, tensor in tensors.items()
                 if ".attn_q." in name or ".attn_k." in name
             }
@@ -65,7 +65,7 @@ def as_tensor(stored: ReaderTensor, source: str) -> Tensor:
 
     def rows(start: int, stop: int) -> NDArray[np.float32]:
         try:
-            if len(shape) == 1:  # Its blocks run along its rows, and cannot be cut apart.
+            if len(shape) == 1:  # A slice of a vector could split a quantization block.
                 return np.asarray(dequantize(stored.data, stored.tensor_type)).ravel()[start:stop]
             return np.asarray(dequantize(stored.data[start:stop], stored.tensor_type))
         except NotImplementedError:
@@ -77,10 +77,10 @@ def as_tensor(stored: ReaderTensor, source: str) -> Tensor:
     return Tensor(shape, rows)
 
 
-def _with_pairs_apart(tensor: Tensor, architecture: Architecture) -> Tensor:
-    """GGUF's Llama turns neighbouring dimensions of a head together, and we turn its halves."""
-    size, turning = architecture.head_size, 2 * len(architecture.layers[0].rotary.frequencies)
-    order = np.r_[0:turning:2, 1:turning:2, turning:size]
+def _deinterleaved(tensor: Tensor, architecture: Architecture) -> Tensor:
+    """GGUF's Llama has interleaved RoPE pairs (2i, 2i + 1). Ours are NeoX's, (i, i + half)."""
+    size, rotated = architecture.head_size, 2 * len(architecture.layers[0].rotary.frequencies)
+    order = np.r_[0:rotated:2, 1:rotated:2, rotated:size]
 
     def rows(start: int, stop: int) -> NDArray[np.float32]:
         first, wanted = start - start % size, np.arange(start, stop)

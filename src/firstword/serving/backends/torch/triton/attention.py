@@ -1,7 +1,7 @@
-"""Paged attention over the tiles of `tiling.py`: prompts, streams and drafts in one launch.
+"""Paged attention over the tiles of `tiling.py`: prefills, decodes and drafts in one launch.
 
 A program takes one tile and one KV head. Its rows are every pair of a token and a query head of
-that group, so the group reads its keys once. Softmax runs in base 2, with a running maximum.
+that group, so the group reads its keys once. The softmax is online, and in base 2.
 """
 
 # mypy: disable-error-code="import-untyped, import-not-found, untyped-decorator"
@@ -19,11 +19,11 @@ from firstword.serving.backends.torch.kernels import TooLarge
 from firstword.serving.backends.torch.tiling import MOST_PARTS, Tile, Tiling
 from firstword.serving.models.architecture import Architecture
 
-_LEAST_SIDE = 16  # Of a matrix that tl.dot takes.
-_MOST_SUMS = 128 * 128  # That a program can keep in registers.
-_MOST_FLOAT32_SCORES = 64 * 32  # Those are multiplied without tensor cores, from registers too.
+_LEAST_SIDE = 16  # tl.dot takes no smaller matrix.
+_MOST_SUMS = 128 * 128  # The accumulators that fit in a program's registers.
+_MOST_FLOAT32_SCORES = 64 * 32  # float32 has no tensor cores, so these need registers too.
 # Rows, keys, warps and stages. Keys are found through the page table, so it takes five stages to
-# have two sets of them on their way. The last fits where no other does: heads of 256 in float32.
+# keep two loads in flight. The last shape fits where no other does: heads of 256 in float32.
 _SHAPES = [
     (16, 64, 4, 3),
     (16, 64, 4, 5),
@@ -122,7 +122,7 @@ def _attend(
     columns = tl.arange(0, PADDED_HEAD)[None, :]
     real = (tokens < count)[:, None] & (columns < HEAD_SIZE)
     places = ((first_row.to(tl.int64) + tokens) * HEADS + heads)[:, None] * HEAD_SIZE + columns
-    asking = tl.load(queries + places, real, 0.0)
+    query = tl.load(queries + places, real, 0.0)
 
     oldest = tl.maximum(position + 1 - window, 0) // KEYS * KEYS
     share = tl.cdiv(position + count - oldest, parts * KEYS) * KEYS
@@ -142,14 +142,14 @@ def _attend(
         keys = tl.load(stored, written, 0.0)
         values = tl.load(stored + KV_HEADS * PAGE_TOKENS * HEAD_SIZE, written, 0.0)
 
-        scores = tl.dot(asking, tl.trans(keys), input_precision="ieee") * scale
-        ages = (position + tokens)[:, None] - seen[None, :]
-        scores = tl.where((ages >= 0) & (ages < window), scores, -float("inf"))
+        scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
+        distances = (position + tokens)[:, None] - seen[None, :]
+        scores = tl.where((distances >= 0) & (distances < window), scores, -float("inf"))
         new_best = tl.maximum(best, tl.max(scores, 1))
-        fading, weights = tl.exp2(best - new_best), tl.exp2(scores - new_best[:, None])
-        total *= fading[:, None]
+        rescale, weights = tl.exp2(best - new_best), tl.exp2(scores - new_best[:, None])
+        total *= rescale[:, None]
         total = tl.dot(weights.to(values.dtype), values, total, input_precision="ieee")
-        mass = mass * fading + tl.sum(weights, 1)
+        mass = mass * rescale + tl.sum(weights, 1)
         best = new_best
 
     mass = tl.maximum(mass, 1e-30)  # A window can leave a part without keys.
@@ -174,7 +174,7 @@ def _merge(
     TILE_TOKENS: tl.constexpr,
     MOST_PARTS: tl.constexpr,
 ) -> None:
-    """Averages the parts of a split tile by their masses. The parts share out its tokens."""
+    """Output = sum(mass * partial) / sum(mass) over a tile's parts. Each merges some tokens."""
     tile, head = tl.program_id(0), tl.program_id(1)
     first_row, count, _, _, part, parts = _read_tile(tiles, tile)
     if parts <= 1:

@@ -31,7 +31,7 @@ def _gate(
     inside = columns < WIDTH
     gates = tl.load(gate_up + 2 * row * WIDTH + columns, inside, 0.0).to(tl.float32)
     ups = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
-    opening = gates
+    argument = gates
     if GELU:  # (1 + tanh x) / 2 is the sigmoid of 2x, and the factor is 2 sqrt(2 / pi).
-        opening = 1.5957691216057308 * (gates + 0.044715 * gates * gates * gates)
-    tl.store(gated + row * WIDTH + columns, gates * tl.sigmoid(opening) * ups, inside)
+        argument = 1.5957691216057308 * (gates + 0.044715 * gates * gates * gates)
+    tl.store(gated + row * WIDTH + columns, gates * tl.sigmoid(argument) * ups, inside)

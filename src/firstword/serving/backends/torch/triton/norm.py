@@ -9,12 +9,12 @@ from torch import Tensor
 
 
 def add_and_norm(
-    residual: Tensor, change: Tensor, change_gains: Tensor | None, gains: Tensor, epsilon: float
+    residual: Tensor, delta: Tensor, delta_gains: Tensor | None, gains: Tensor, epsilon: float
 ) -> Tensor:
-    tokens, width = change.shape
-    normed, padded = torch.empty_like(change), triton.next_power_of_2(width)
+    tokens, width = delta.shape
+    normed, padded = torch.empty_like(delta), triton.next_power_of_2(width)
     _add_and_norm[(tokens,)](
-        residual, change, change_gains, gains, normed, epsilon, width, padded,
+        residual, delta, delta_gains, gains, normed, epsilon, width, padded,
         num_warps=min(max(padded // 512, 1), 16),
     )  # fmt: skip
     return normed
@@ -23,8 +23,8 @@ def add_and_norm(
 @triton.jit
 def _add_and_norm(
     residual: tl.tensor,
-    change: tl.tensor,
-    change_gains: tl.tensor,
+    delta: tl.tensor,
+    delta_gains: tl.tensor,
     gains: tl.tensor,
     normed: tl.tensor,
     epsilon: tl.tensor,
@@ -34,10 +34,10 @@ def _add_and_norm(
     columns = tl.arange(0, PADDED)
     inside = columns < WIDTH
     row = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    added = tl.load(change + row, inside, 0.0).to(tl.float32)
-    if change_gains is not None:
+    added = tl.load(delta + row, inside, 0.0).to(tl.float32)
+    if delta_gains is not None:
         added *= tl.rsqrt(tl.sum(added * added, 0) / WIDTH + epsilon)
-        added *= tl.load(change_gains + columns, inside, 0.0)
+        added *= tl.load(delta_gains + columns, inside, 0.0)
     total = tl.load(residual + row, inside, 0.0) + added
     scaled = total * tl.rsqrt(tl.sum(total * total, 0) / WIDTH + epsilon)
     tl.store(residual + row, total, inside)

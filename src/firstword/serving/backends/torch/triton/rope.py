@@ -1,4 +1,4 @@
-"""Norms and turns queries and keys, and writes keys and values to their pages."""
+"""Applies the QK norm and RoPE, and writes keys and values to their pages."""
 
 # mypy: disable-error-code="import-untyped, import-not-found, untyped-decorator"
 
@@ -9,9 +9,9 @@ from torch import Tensor
 from firstword.serving.backends.torch.kernels import RopeAngles
 
 
-def rotate_and_store(
+def rope_and_store(
     projected: Tensor,
-    turn: RopeAngles,
+    rope: RopeAngles,
     head_gains: Tensor | None,
     epsilon: float,
     pages: Tensor,
@@ -20,14 +20,14 @@ def rotate_and_store(
     _, _, kv_heads, page_tokens, head_size = pages.shape
     tokens, heads = len(projected), projected.shape[1] // head_size - 2 * kv_heads
     queries = projected.new_empty(tokens, heads, head_size)
-    _rotate_and_store[tokens, kv_heads](
-        projected, turn.cosines, turn.sines, head_gains, slots, queries, pages, epsilon,
+    _rope_and_store[tokens, kv_heads](
+        projected, rope.cosines, rope.sines, head_gains, slots, queries, pages, epsilon,
         KV_HEADS=kv_heads,
         GROUP=heads // kv_heads,
         PADDED_GROUP=triton.next_power_of_2(heads // kv_heads + 1),
         HEAD_SIZE=head_size,
         PADDED_HEAD=triton.next_power_of_2(head_size),
-        PAIRS=turn.pairs,
+        PAIRS=rope.pairs,
         PAGE_TOKENS=page_tokens,
         num_warps=2,
     )  # fmt: skip
@@ -35,7 +35,7 @@ def rotate_and_store(
 
 
 @triton.jit
-def _rotate_and_store(
+def _rope_and_store(
     projected: tl.tensor,
     cosines: tl.tensor,
     sines: tl.tensor,
@@ -69,15 +69,15 @@ def _rotate_and_store(
         own *= scale * tl.load(gains + columns, real, 0.0)
         other *= scale * tl.load(gains + partners, real, 0.0)
     angles = token * HEAD_SIZE + columns
-    turned = own * tl.load(cosines + angles, inside, 0.0)
-    turned += other * tl.load(sines + angles, inside, 0.0)
+    rotated = own * tl.load(cosines + angles, inside, 0.0)
+    rotated += other * tl.load(sines + angles, inside, 0.0)
     query = (token * KV_HEADS * GROUP + heads) * HEAD_SIZE
-    tl.store(queries + query + columns, turned, inside & (members < GROUP))
+    tl.store(queries + query + columns, rotated, inside & (members < GROUP))
 
     slot = tl.load(slots + token).to(tl.int64)
     if slot >= 0:
         head = slot // PAGE_TOKENS * 2 * KV_HEADS + kv_head
         key = pages + (head * PAGE_TOKENS + slot % PAGE_TOKENS) * HEAD_SIZE + columns
-        tl.store(tl.broadcast_to(key, PADDED_GROUP, PADDED_HEAD), turned, inside & is_key)
+        tl.store(tl.broadcast_to(key, PADDED_GROUP, PADDED_HEAD), rotated, inside & is_key)
         value = tl.load(source + (KV_HEADS * (GROUP + 1) + kv_head) * HEAD_SIZE + columns, inside)
         tl.store(key + KV_HEADS * PAGE_TOKENS * HEAD_SIZE, value, inside)

@@ -1,4 +1,4 @@
-"""Each kernel in plain PyTorch: the oracle for Triton's, and what runs where Triton does not."""
+"""The reference kernels, in plain PyTorch: the tests' oracle, and the fallback without Triton."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from firstword.serving.backends.torch.batch import NO_SLOT, Batch
-from firstword.serving.backends.torch.kernels import FP8, LARGEST_FP8, TINIEST_SCALE, RopeAngles
+from firstword.serving.backends.torch.kernels import FP8, LARGEST_FP8, SMALLEST_SCALE, RopeAngles
 from firstword.serving.backends.torch.tiling import PAGE_TOKENS, Tile, Tiling, pages_for
 from firstword.serving.models.architecture import Architecture
 
@@ -20,15 +20,15 @@ def tilings(model: Architecture, dtype: torch.dtype, device: torch.device) -> Se
 
 
 def add_and_norm(
-    residual: Tensor, change: Tensor, change_gains: Tensor | None, gains: Tensor, epsilon: float
+    residual: Tensor, delta: Tensor, delta_gains: Tensor | None, gains: Tensor, epsilon: float
 ) -> Tensor:
-    residual += change if change_gains is None else _norm(change.float(), change_gains, epsilon)
-    return _norm(residual, gains, epsilon).to(change.dtype)
+    residual += delta if delta_gains is None else _norm(delta.float(), delta_gains, epsilon)
+    return _norm(residual, gains, epsilon).to(delta.dtype)
 
 
-def rotate_and_store(
+def rope_and_store(
     projected: Tensor,
-    turn: RopeAngles,
+    rope: RopeAngles,
     head_gains: Tensor | None,
     epsilon: float,
     pages: Tensor,
@@ -40,9 +40,9 @@ def rotate_and_store(
     if head_gains is not None:
         queries, keys = _norm(queries, head_gains[0], epsilon), _norm(keys, head_gains[1], epsilon)
     real = slots != NO_SLOT
-    stored = torch.stack([_rotate(keys, turn), values], dim=1)[real]
+    stored = torch.stack([_rotate(keys, rope), values], dim=1)[real]
     pages[slots[real] // PAGE_TOKENS, :, :, slots[real] % PAGE_TOKENS] = stored.to(pages.dtype)
-    return _rotate(queries, turn).to(projected.dtype)
+    return _rotate(queries, rope).to(projected.dtype)
 
 
 def attend(
@@ -61,8 +61,8 @@ def attend(
         rows = slice(tile.row, tile.row + tile.tokens)
         grouped = queries[rows].float().view(tile.tokens, len(keys), -1, keys.shape[2])
         scores = torch.einsum("thgd,hkd->hgtk", grouped, keys) * scale
-        ages = batch.positions[rows, None] - seen
-        shares = scores.masked_fill((ages < 0) | (ages >= reach), -math.inf).softmax(-1)
+        distances = batch.positions[rows, None] - seen
+        shares = scores.masked_fill((distances < 0) | (distances >= reach), -math.inf).softmax(-1)
         attended[rows] = torch.einsum("hgtk,hkd->thgd", shares, values).flatten(1, 2)
     return attended
 
@@ -74,12 +74,12 @@ def gate(gate_up: Tensor, activation: str) -> Tensor:
     return (functional.gelu(gates, approximate="tanh") * ups).to(gate_up.dtype)
 
 
-def round_to_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
-    scales = (rows.float().abs().amax(1, keepdim=True) / LARGEST_FP8).clamp(min=TINIEST_SCALE)
+def quantize_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
+    scales = (rows.float().abs().amax(1, keepdim=True) / LARGEST_FP8).clamp(min=SMALLEST_SCALE)
     return (rows / scales).to(FP8), scales
 
 
-def race(scores: Tensor, floors: Tensor, noise_keys: Tensor) -> Tensor:
+def gumbel_max(scores: Tensor, floors: Tensor, noise_keys: Tensor) -> Tensor:
     tokens = torch.arange(scores.shape[1], device=scores.device)
     results = scores + _gumbel(_noise(noise_keys[:, None], tokens))
     return results.where(scores >= floors[:, None], -math.inf).argmax(1)
@@ -89,9 +89,9 @@ def _norm(rows: Tensor, gains: Tensor, epsilon: float) -> Tensor:
     return rows * (rows.square().mean(-1, keepdim=True) + epsilon).rsqrt() * gains
 
 
-def _rotate(heads: Tensor, turn: RopeAngles) -> Tensor:
-    partners = (torch.arange(heads.shape[2], device=heads.device) + turn.pairs) % (2 * turn.pairs)
-    return heads * turn.cosines[:, None] + heads[:, :, partners] * turn.sines[:, None]
+def _rotate(heads: Tensor, rope: RopeAngles) -> Tensor:
+    partners = (torch.arange(heads.shape[2], device=heads.device) + rope.pairs) % (2 * rope.pairs)
+    return heads * rope.cosines[:, None] + heads[:, :, partners] * rope.sines[:, None]
 
 
 def _noise(keys: Tensor, tokens: Tensor) -> Tensor:
@@ -107,6 +107,6 @@ def _shift(words: Tensor, bits: int) -> Tensor:
 
 
 def _gumbel(noise: Tensor) -> Tensor:
-    """mps has no float64, and float32 would round the luckiest to 1. Those count down from it."""
+    """-ln(-ln u). mps has no float64, and float32 rounds a large u to 1, so that uses 1 - u."""
     share, rest = (noise.float() + 0.5) / 2**32, ((2**32 - noise).float() - 0.5) / 2**32
     return -(-torch.where(noise < 2**31, share.log(), (-rest).log1p())).log()

@@ -1,7 +1,7 @@
-"""Runs once whatever a request can ask for outside the graphs.
+"""Runs, once, all the work outside the graphs that a request can cause.
 
-Triton compiles a kernel and CUDA loads one on first use, and PyTorch keeps the memory that it once
-needed. So after this, no request pays for the first two or runs short of the third.
+Triton compiles a kernel and CUDA loads it on first use, and PyTorch keeps the memory that it has
+once allocated. After the warm-up, no request waits for a kernel or finds that memory missing.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -13,13 +13,13 @@ from firstword.serving.scheduling.sampling import Sampling
 from firstword.serving.scheduling.step import Draw, PageCopy, Segment, Step
 
 
-def rehearse(backend: Backend, vocabulary_size: int) -> None:
+def warm_up(backend: Backend, vocabulary_size: int) -> None:
     """It writes to the first page and the last.
 
     Each thread needs a cuBLAS handle and workspace of its own, and PyTorch passes on those of a
-    thread that has ended. So this runs on such a thread, and the engine's finds them made.
+    thread that has ended. So this runs on a short-lived thread, and the engine's inherits them.
     """
-    with ThreadPoolExecutor(1, "rehearsal") as thread:
+    with ThreadPoolExecutor(1, "warm-up") as thread:
         thread.submit(_run_everything, backend, vocabulary_size).result()
 
 
