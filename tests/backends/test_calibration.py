@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 import pytest
 
+from firstword.serving.backends import timing
 from firstword.serving.engine import calibration
 from firstword.serving.scheduling.cost import CostModel, StepShape
 
@@ -27,5 +28,5 @@ class Clockwork:
 @pytest.mark.parametrize("machine", MACHINES)
 def test_calibration_finds_each_cost(machine, monkeypatch):
     backend = Clockwork(MACHINES[machine])
-    monkeypatch.setattr(calibration, "perf_counter", lambda: backend.now_s)
+    monkeypatch.setattr(timing, "perf_counter", lambda: backend.now_s)
     assert asdict(calibration.calibrate(backend)) == pytest.approx(asdict(backend.cost), rel=0.25)

@@ -12,8 +12,9 @@ import torch
 from benchmarks import gpu
 from benchmarks.gpu import LLAMA_8B, SeededWeights, describe, seeded_checkpoint
 from firstword.errors import FirstwordError
+from firstword.serving.backends import timing
 from firstword.serving.backends.choice import OnTorch
-from firstword.serving.backends.torch import autotuning, reference, sizing
+from firstword.serving.backends.torch import reference, sizing
 from firstword.serving.backends.torch.buckets import Buckets
 from firstword.serving.backends.torch.devices import working_on
 from firstword.serving.backends.torch.kernels import TooLarge
@@ -122,7 +123,7 @@ def made_up_tilings(monkeypatch):
         return start_torch(TOY, REFERENCE), clock.used
 
     monkeypatch.setattr(reference, "attend", attend)
-    monkeypatch.setattr(autotuning, "perf_counter", lambda: clock.now_s)
+    monkeypatch.setattr(timing, "perf_counter", lambda: clock.now_s)
     return start
 
 

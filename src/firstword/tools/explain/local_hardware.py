@@ -5,9 +5,7 @@ No weights are read. A stand-in of the model's width, filled with a constant, ru
 
 import math
 import mmap
-import statistics
 from dataclasses import replace
-from time import perf_counter
 from typing import Any, get_args
 
 import numpy as np
@@ -19,9 +17,9 @@ from firstword.serving.backends.cpu._native import GROUP_SIZE, PAGE_TOKENS, pack
 from firstword.serving.backends.cpu.backend import CpuBackend
 from firstword.serving.backends.cpu.layout import matrices, packed_size_bytes, round_up
 from firstword.serving.backends.cpu.packed_file import PackedFile, ask_for_huge_pages
+from firstword.serving.backends.timing import Action, extra_s, synthetic_step, time_interleaved
 from firstword.serving.models.architecture import Architecture
 from firstword.serving.scheduling.sampling import Sampling
-from firstword.serving.scheduling.step import Draw, Segment, Step
 from firstword.settings import Precision
 from firstword.tools.explain.hardware import HERE, Hardware, from_catalogue, precision_named
 from firstword.tools.explain.roofline import together_s
@@ -29,13 +27,12 @@ from firstword.tools.explain.shape import ModelShape
 
 _STAND_IN_BYTES = 400 * 10**6  # Past any cache, unless the model itself is smaller.
 _TINY_VOCABULARY = 64
-_CHUNK_TOKENS = 32  # About what the server reads in one step.
-_FEW_STREAMS = 5  # About where multiplying catches up with reading.
+_CHUNK_TOKENS = 32  # About what the server prefills in one step.
+_FEW_DECODES = 5  # About where a step turns from memory-bound to compute-bound.
 _OVERLAPS = [tenths / 10 for tenths in range(10, 31)]
-_FAR = 1536
-_LEAST_ROUNDS = 5
+_LONG_CONTEXT = 1536
+_LEAST_ROUNDS, _MOST_ROUNDS = 5, 50
 _LEAST_S = 2.0  # A shared machine's speed wanders from one second to the next.
-_MOST_ROUNDS = 50
 _FILLING = 0x38  # An ordinary number as a byte, a float16 or a float32.
 
 
@@ -59,37 +56,42 @@ def measure(shape: ModelShape, precision: Precision) -> Hardware:
     small, size_bytes = ModelShape(model, tied=True), packed_size_bytes(model, precision, tied=True)
     if 2 * size_bytes > memory_bytes:
         raise FirstwordError("This machine has too little memory for even one layer of that model.")
-    pages = list(range((_FAR + _CHUNK_TOKENS) // PAGE_TOKENS + 1))
-    backend = CpuBackend(model, _weights(model, precision), precision, len(pages), threads)
-    for page in pages:
+    pages = (_LONG_CONTEXT + _CHUNK_TOKENS) // PAGE_TOKENS + 1
+    backend = CpuBackend(model, _weights(model, precision), precision, pages, threads)
+    for page in range(pages):
         backend.import_page(page, bytes([_FILLING]) * backend.page_bytes)
 
-    def time_s(start: int, count: int, streams: int = 1) -> float:
-        draws = [Draw(Sampling(temperature=0), 0)] * count  # Or the last layer would be cut short.
-        step = Step([Segment(each, start, [0] * count, pages, draws) for each in range(streams)])
-        began_s = perf_counter()
-        backend.run(step)
-        return perf_counter() - began_s
+    def step(start: int, count: int, sequences: int = 1) -> Action:
+        greedy = Sampling(temperature=0)  # A token with no output would skip the last layer's MLP.
+        return synthetic_step(
+            backend, start, count, sequences=sequences, outputs=count, sampling=greedy
+        )
 
-    trials = [(0, 1), (0, 1, _FEW_STREAMS), (_FAR, 1), (0, _CHUNK_TOKENS), (_FAR, _CHUNK_TOKENS)]
-    rounds: list[list[float]] = []
-    while len(rounds) < (_MOST_ROUNDS if sum(map(sum, rounds)) < _LEAST_S else _LEAST_ROUNDS):
-        rounds.append([time_s(*trial) for trial in trials])
-    medians_s = map(statistics.median, zip(*rounds, strict=True))
-    one_s, few_s, far_one_s, chunk_s, far_chunk_s = medians_s
+    trials = [
+        (0, 1),
+        (0, 1, _FEW_DECODES),
+        (_LONG_CONTEXT, 1),
+        (0, _CHUNK_TOKENS),
+        (_LONG_CONTEXT, _CHUNK_TOKENS),
+    ]
+    steps = {trial: step(*trial) for trial in trials}
+    times_s = time_interleaved(steps, _LEAST_S, _LEAST_ROUNDS, _MOST_ROUNDS).values()
+    one_s, few_s, late_one_s, chunk_s, late_chunk_s = (float(np.median(each)) for each in times_s)
     flops = 2 * _CHUNK_TOKENS * small.token_parameters / chunk_s
-    attention_s = _extra_s(far_chunk_s, chunk_s)
-    attention_flops = small.attention_flops(_FAR, _FAR + _CHUNK_TOKENS) / attention_s
+    attention_s = extra_s(late_chunk_s, chunk_s)
+    attention_flops = (
+        small.attention_flops(_LONG_CONTEXT, _LONG_CONTEXT + _CHUNK_TOKENS) / attention_s
+    )
     token_s = chunk_s / _CHUNK_TOKENS
 
     def misfit_s(overlap: float) -> float:
         memory_s = _memory_s(one_s, token_s, overlap)
-        return math.fabs(together_s(_FEW_STREAMS * token_s, memory_s, overlap) - few_s)
+        return math.fabs(together_s(_FEW_DECODES * token_s, memory_s, overlap) - few_s)
 
     overlap = min(_OVERLAPS, key=misfit_s)
     weights_s = _memory_s(one_s, token_s, overlap)
-    one_query_s = small.attention_flops(_FAR, _FAR + 1) / attention_flops
-    keys_s = _memory_s(_extra_s(far_one_s, one_s), one_query_s, overlap)
+    one_query_s = small.attention_flops(_LONG_CONTEXT, _LONG_CONTEXT + 1) / attention_flops
+    keys_s = _memory_s(extra_s(late_one_s, one_s), one_query_s, overlap)
     dense = ModelShape(shape.architecture, tied=True)
     return Hardware(
         title=f"this machine ({backend.description.partition(', ')[2]})",
@@ -97,7 +99,7 @@ def measure(shape: ModelShape, precision: Precision) -> Hardware:
         flops=flops,
         attention_flops=attention_flops,
         bytes_per_s=size_bytes / weights_s,
-        kv_bytes_per_s=small.kv_bytes(_FAR) / keys_s,
+        kv_bytes_per_s=small.kv_bytes(_LONG_CONTEXT) / keys_s,
         memory_bytes=memory_bytes,
         weight_bytes=packed_size_bytes(dense.architecture, precision, tied=True) / dense.parameters,
         overlap=overlap,
@@ -131,10 +133,6 @@ def _weights(model: Architecture, precision: Precision) -> PackedFile:
     return PackedFile(arrays, checksum="")
 
 
-def _extra_s(longer_s: float, shorter_s: float) -> float:
-    return max(longer_s - shorter_s, 0.02 * shorter_s)  # Noise must not make a cost negative.
-
-
 def _memory_s(step_s: float, compute_s: float, overlap: float) -> float:
-    """The time in memory that, with this much compute, the roofline turns into `step_s`."""
-    return math.pow(_extra_s(step_s**overlap, compute_s**overlap), 1 / overlap)
+    """Solves the roofline, step_s^overlap = compute_s^overlap + memory_s^overlap."""
+    return math.pow(extra_s(step_s**overlap, compute_s**overlap), 1 / overlap)

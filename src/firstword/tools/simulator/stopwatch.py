@@ -1,94 +1,62 @@
-"""Times a real backend's steps."""
+"""Fits the simulator's step times to a real backend."""
 
-from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from time import perf_counter
-from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from firstword.serving.backends import Backend
+from firstword.serving.backends.timing import (
+    Action,
+    extra_s,
+    synthetic_step,
+    time_interleaved,
+    time_s,
+)
 from firstword.serving.scheduling.cost import StepShape
 from firstword.serving.scheduling.sampling import Sampling
-from firstword.serving.scheduling.step import Draw, Segment, Step
 from firstword.tools.simulator.speed import STEP_SIZES, Steps
 
-K = TypeVar("K", bound=Hashable)
-
-_LEAST_PASSES, _MOST_PASSES = 3, 200
 _LONGEST_STEP_S = 0.06  # Past the size that takes this long, time only grows in proportion.
 _LEAST_SIZES = STEP_SIZES.index(48) + 1
-_CHUNK_TOKENS, _STREAMS, _FAR = 32, 6, 1536
-
-
-def time_in_turns(
-    actions: Mapping[K, Callable[[], object]], least_s: float
-) -> dict[K, NDArray[np.float64]]:
-    """So that a machine whose speed wanders treats them all alike."""
-    passes: list[list[float]] = []
-    while len(passes) <= (_MOST_PASSES if sum(map(sum, passes)) < least_s else _LEAST_PASSES):
-        passes.append(list(map(_time_s, actions.values())))
-    return dict(zip(actions, np.array(passes[1:]).T, strict=True))  # The first one warms up.
-
-
-def made_up_step(
-    backend: Backend, start: int, count: int, streams: int = 1, sampling: Sampling | None = None
-) -> Step:
-    """Each stream has pages of its own, as far as they go round."""
-    each = (start + count) // backend.page_tokens + 1
-    draws = [Draw(sampling, 0)] if sampling else []
-    return Step(
-        [
-            Segment(
-                n, start, range(count), [(n * each + p) % backend.pages for p in range(each)], draws
-            )
-            for n in range(streams)
-        ]
-    )
+_CHUNK_TOKENS, _DECODES, _LONG_CONTEXT = 32, 6, 1536
 
 
 def time_steps(backend: Backend, sampling: Sampling, context_tokens: int, least_s: float) -> Steps:
-    """It overwrites pages, so the backend must serve nobody."""
-    step, far = partial(made_up_step, backend), min(_FAR, context_tokens // 2)
-    steps: dict[int | str, Step] = {}
+    """It overwrites pages, so no request may be running."""
+    context = min(_LONG_CONTEXT, context_tokens // 2)
+    steps: dict[int | str, Action] = {}
     for size in STEP_SIZES:
-        steps[size] = longest = step(0, size)
+        steps[size] = synthetic_step(backend, 0, size)
         if len(steps) >= _LEAST_SIZES and (
-            4 * size > context_tokens or _time_s(partial(backend.run, longest)) > _LONGEST_STEP_S
+            4 * size > context_tokens or time_s(steps[size]) > _LONGEST_STEP_S
         ):
             break
     sizes = STEP_SIZES[: len(steps)]
+    decode = partial(synthetic_step, backend, count=1, outputs=1, sampling=sampling)
     steps |= {
-        "far chunk": step(far, _CHUNK_TOKENS),
-        "one": step(0, 1, 1, sampling),
-        "several": step(0, 1, _STREAMS, sampling),
-        "several far": step(far, 1, _STREAMS, sampling),
+        "late chunk": synthetic_step(backend, context, _CHUNK_TOKENS),
+        "decode": decode(0),
+        "decodes": decode(0, sequences=_DECODES),
+        "late decodes": decode(context, sequences=_DECODES),
     }
-    times_s = time_in_turns({key: partial(backend.run, s) for key, s in steps.items()}, least_s)
+    times_s = time_interleaved(steps, least_s)
     mean_s = {key: np.minimum(each, 2 * np.median(each)).mean() for key, each in times_s.items()}
 
-    def extra_s(longer: int | str, shorter: int | str, explained_s: float = 0.0) -> float:
-        """Noise must not make a cost negative."""
-        return float(max(mean_s[longer] - mean_s[shorter] - explained_s, 0.01 * mean_s[shorter]))
+    def gap_s(longer: int | str, shorter: int | str, explained_s: float = 0.0) -> float:
+        return extra_s(mean_s[longer] - explained_s, mean_s[shorter], floor=0.01)
 
-    pair_s = extra_s("far chunk", _CHUNK_TOKENS) / (far * _CHUNK_TOKENS)
-    output_s = extra_s("several", _STREAMS, extra_s("one", 1)) / (_STREAMS - 1)
+    pair_s = gap_s("late chunk", _CHUNK_TOKENS) / (context * _CHUNK_TOKENS)
+    # Sampling n outputs adds head_s + n * output_s to a step of n tokens.
+    output_s = gap_s("decodes", _DECODES, gap_s("decode", 1)) / (_DECODES - 1)
     layers_s = [mean_s[size] - pair_s * StepShape().plus(0, size).pairs for size in sizes]
-    surprises = np.log([times_s[key] / mean_s[key] for key in steps])  # By step, then by pass.
-    drifts = surprises.mean(axis=0)
+    residuals = np.log([times_s[key] / mean_s[key] for key in steps])  # (steps, rounds)
+    drifts, keys = residuals.mean(axis=0), _DECODES * context
     return Steps(
         layers_s=tuple(np.maximum.accumulate(layers_s).tolist()),
-        head_s=extra_s("one", 1, output_s),
+        head_s=gap_s("decode", 1, output_s),
         output_s=output_s,
         pair_s=pair_s,
-        key_s=extra_s("several far", "several", _STREAMS * far * pair_s) / (_STREAMS * far),
-        noise=float((surprises - drifts).std()),
+        key_s=gap_s("late decodes", "decodes", keys * pair_s) / keys,
+        noise=float((residuals - drifts).std()),
         drift=float(drifts.std()),
     )
-
-
-def _time_s(action: Callable[[], object]) -> float:
-    began_s = perf_counter()
-    action()
-    return perf_counter() - began_s

@@ -8,10 +8,10 @@ import numpy as np
 
 from firstword import machine
 from firstword.serving.backends.cpu.backend import CpuBackend
+from firstword.serving.backends.timing import synthetic_step, time_interleaved
 from firstword.settings import Settings
 from firstword.tools.simulator.calibration import Calibrator
 from firstword.tools.simulator.speed import Speed
-from firstword.tools.simulator.stopwatch import made_up_step, time_in_turns
 from firstword.tools.tuning.gates import chance_of_luck
 
 _TIMING_S = 3.0
@@ -29,7 +29,7 @@ def time_machines(
             return speeds
         tiled = replace(current, tile_tokens=quickest_tile(backend, current.tile_tokens))
     cores = machine.usable_cores()
-    # One core less leaves one to HTTP, and on a large machine memory may not feed them all.
+    # cores - 1 leaves a core to HTTP. Half may do where memory bandwidth is the limit.
     threads = {cores, max(1, cores - 1), max(1, cores // 2)} - {current.threads or cores}
     others = [tiled, *(replace(tiled, threads=count) for count in sorted(threads))]
     if any_precision:
@@ -41,16 +41,17 @@ def time_machines(
 
 
 def quickest_tile(backend: CpuBackend, current: int | None) -> int | None:
-    steps = [made_up_step(backend, 0, tokens) for tokens in _STEP_TOKENS]
+    """The register tile that is fastest here, or `current` unless that is significantly slower."""
+    steps = [synthetic_step(backend, 0, tokens) for tokens in _STEP_TOKENS]
 
     def run_with(tile: int | None) -> None:
         backend.set_tile(tile)
         for step in steps:
-            backend.run(step)
+            step()
 
     widest = backend.widest_tile
     tiles = [current, *range(widest, widest // 3, -max(1, widest // 8))]
-    times_s = time_in_turns({tile: partial(run_with, tile) for tile in tiles}, _TIMING_S)
+    times_s = time_interleaved({tile: partial(run_with, tile) for tile in tiles}, _TIMING_S)
     best = min(times_s, key=lambda tile: float(np.median(times_s[tile])))
     ratios = np.log(times_s[best] / times_s[current])
     wins = ratios.mean() < -_LEAST_GAIN and chance_of_luck(ratios.tolist()) < _MOST_LUCK

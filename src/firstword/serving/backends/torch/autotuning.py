@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from time import perf_counter
 
 import torch
 
 from firstword.errors import FirstwordError
+from firstword.serving.backends.timing import time_s
 from firstword.serving.backends.torch.batch import Batch
 from firstword.serving.backends.torch.devices import wait_for
-from firstword.serving.backends.torch.graphs import Capture, Work
+from firstword.serving.backends.torch.graphs import Capture
 from firstword.serving.backends.torch.kernels import TooLarge
 from firstword.serving.backends.torch.passes import PassLimits
 from firstword.serving.backends.torch.tiling import Tiling, pages_for
@@ -35,7 +35,7 @@ def fastest_tiling(
     queries = torch.ones(size, model.heads, model.head_size, dtype=transformer.dtype, device=device)
     trials = _trials(size, limits, pages=layers.shape[1])
 
-    def time_s(tiling: Tiling) -> float:
+    def attention_s(tiling: Tiling) -> float:
         batch = Batch(size, tiling, limits, device)
 
         def attend() -> None:
@@ -48,12 +48,13 @@ def fastest_tiling(
             replay, total_s = capture(attend), 0.0
             for segments in trials:
                 batch.load(segments)
-                total_s += min(_time_s(replay, device) for _ in range(_ATTEMPTS))
+                wait_for(device)
+                total_s += time_s(lambda: (replay(), wait_for(device)), _ATTEMPTS)
         except TooLarge:
             return math.inf
         return total_s
 
-    times_s = {tiling: time_s(tiling) for tiling in tilings}
+    times_s = {tiling: attention_s(tiling) for tiling in tilings}
     if min(times_s.values()) == math.inf:
         raise FirstwordError(
             f"The device {device} has too little shared memory for this model's attention. "
@@ -73,11 +74,3 @@ def _trials(size: int, limits: PassLimits, pages: int) -> list[list[Segment]]:
 
     decodes = [segment(number, 1) for number in range(1, min(size, limits.segments))]
     return [[segment(0, size)], [segment(0, size - len(decodes)), *decodes]]
-
-
-def _time_s(work: Work, device: torch.device) -> float:
-    wait_for(device)
-    began_s = perf_counter()
-    work()
-    wait_for(device)
-    return perf_counter() - began_s

@@ -34,10 +34,8 @@ class Buckets:
             if size == limits.tokens or size.bit_count() == 1:  # Others reuse the last one.
                 tiling = fastest_tiling(tilings, size, transformer, limits, capture_trial)
             batch = Batch(size, tiling, limits, device)
-            self._captured[size] = (
-                batch,
-                capture(partial(_forward, transformer, batch, self._states)),
-            )
+            forward = partial(_forward, transformer, batch, self._states)
+            self._captured[size] = batch, capture(forward)
 
     def forward(self, segments: Sequence[Segment]) -> Tensor:
         """Queues a pass and returns its final hidden states, which the next pass overwrites."""
