@@ -99,6 +99,22 @@ class TestContract:
         _, logits = run(backend, [scored(TOKENS, [8, 9], 16, 18)])
         assert error(logits, expected()[16:18]) < tolerance
 
+    def test_pages_are_imported_and_exported_beside_running_steps(self, backend, tolerance):
+        backend.run(Step([Segment(0, 0, OTHERS[:16], [20])]))
+        content, spare = backend.export_page(20), range(21, PAGES)
+
+        def round_trip(page):
+            backend.import_page(page, content)
+            return backend.export_page(page)
+
+        with ThreadPoolExecutor(1) as elsewhere:
+            copies = elsewhere.map(round_trip, [*spare] * 10)
+            logits = prefill_in_chunks(backend, TOKENS, range(0, 91, 10))
+            assert set(copies) == {content}
+        assert error(logits, expected()) < tolerance
+        _, logits = run(backend, [scored(OTHERS, [spare[-1], 9], 16, 18)])
+        assert error(logits, expected(1)[16:18]) < tolerance
+
     def test_an_interrupt_ends_only_abandonable_steps_and_spares_their_copies(self, backend):
         backend.run(Step([Segment(0, 0, TOKENS[:32], [0, 1])]))
         step = Step([Segment(0, 0, TOKENS[:5], [2])], [PageCopy(0, 1)], abandonable=True)

@@ -1,6 +1,7 @@
 """The padding and the fixed buffers that graphs depend on."""
 
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import pytest
@@ -102,6 +103,21 @@ def test_passes_only_replay_what_was_captured_at_the_start(monkeypatch):
     assert captured == [40, 32, 16, 8, 4, 2, 1]
     assert replayed == [8, 8, 1, 32, 40, 32]
     assert error(logits, expected()) < 1e-4
+
+
+def test_a_page_does_not_wait_for_the_step_that_is_running(monkeypatch):
+    backend, gate, copies = start_torch(TOY, REFERENCE), reference.gate, set()
+    content = b"\x38" * backend.page_bytes
+
+    def gate_after_a_round_trip(gate_up, activation):
+        elsewhere.submit(backend.import_page, 5, content).result(timeout=30)
+        copies.add(elsewhere.submit(backend.export_page, 5).result(timeout=30))
+        return gate(gate_up, activation)
+
+    monkeypatch.setattr(reference, "gate", gate_after_a_round_trip)
+    with ThreadPoolExecutor(1) as elsewhere:
+        backend.run(Step([Segment(0, 0, [0], [0])]))
+    assert copies == {content}
 
 
 def test_a_long_step_is_abandoned_between_its_passes(monkeypatch):

@@ -21,9 +21,10 @@ class Backend(Protocol):
         """While this is set, abandonable steps end early. Any thread may call it."""
 
     def export_page(self, page: int) -> bytes:
-        """Any thread may call it, also while a step runs."""
+        """Any thread may call it, also during a step. If that writes the page, the copy is torn."""
 
-    def import_page(self, page: int, content: bytes | memoryview) -> None: ...
+    def import_page(self, page: int, content: bytes | memoryview) -> None:
+        """Any thread may call it, also during a step that neither reads nor writes the page."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import accumulate, islice
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from firstword.serving.backends.torch.buckets import Buckets
 from firstword.serving.backends.torch.checks import check_step
-from firstword.serving.backends.torch.devices import upload, wait_for, working_on
+from firstword.serving.backends.torch.devices import side_stream, upload, wait_for, working_on
 from firstword.serving.backends.torch.passes import PassLimits, split_into_passes
 from firstword.serving.backends.torch.pool import page_bytes
 from firstword.serving.backends.torch.sampler import MOST_DRAWS, Sampler
@@ -40,7 +41,9 @@ class TorchBackend:
         self._device, self._pool = transformer.device, transformer.pool
         self._sampler = Sampler(transformer.kernels, self._device)
         self._interrupt = False
-        self._lock = threading.Lock()  # mps takes work from one thread at a time.
+        # Only on mps, which takes work from one thread at a time, must a page wait for a step.
+        self._lock = threading.Lock() if self._device.type == "mps" else nullcontext()
+        self._side_stream = side_stream(self._device)
 
     def run(self, step: Step, logits: NDArray[np.float32] | None = None) -> StepResult | None:
         """`logits`, if given, receives a row for each draw."""
@@ -52,6 +55,8 @@ class TorchBackend:
         with self._lock, working_on(self._device):
             for copy in step.copies:
                 self._pool.copy(copy.source, copy.destination)
+            if step.copies:  # No pass may follow, and the side stream must not overtake them.
+                wait_for(self._device)
             for segments in split_into_passes(step.segments, limits):
                 if step.abandonable and self._interrupt:
                     return None
@@ -63,11 +68,11 @@ class TorchBackend:
         self._interrupt = interrupt
 
     def export_page(self, page: int) -> bytes:
-        with self._lock, working_on(self._device):
+        with self._lock, working_on(self._device), self._side_stream():
             return self._pool.read(page)
 
     def import_page(self, page: int, content: bytes | memoryview) -> None:
-        with self._lock, working_on(self._device):
+        with self._lock, working_on(self._device), self._side_stream():
             self._pool.write(page, content)
 
     def _pass(

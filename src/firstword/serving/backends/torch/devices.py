@@ -1,8 +1,8 @@
 """What differs between a CUDA card, Apple's mps and the CPU."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -47,6 +47,22 @@ def wait_for(device: torch.device) -> None:
         torch.cuda.synchronize(device)
     elif device.type == "mps":
         torch.mps.synchronize()
+
+
+def side_stream(device: torch.device) -> Callable[[], AbstractContextManager[None]]:
+    """Gives contexts whose CUDA work does not queue behind a step's, and is done when they end."""
+    if device.type != "cuda":
+        return nullcontext
+    # PyTorch has a pool of streams for each priority. Graphs are captured on those of priority 0.
+    stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+
+    @contextmanager
+    def on_stream() -> Iterator[None]:
+        with torch.cuda.stream(stream):
+            yield
+        stream.synchronize()
+
+    return on_stream
 
 
 @contextmanager
