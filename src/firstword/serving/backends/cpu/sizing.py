@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from firstword import machine
 from firstword.errors import FirstwordError
+from firstword.serving.backends.context import wanted_context
 from firstword.serving.backends.cpu._native import PAGE_TOKENS
 from firstword.serving.backends.cpu.backend import page_bytes
 from firstword.serving.backends.cpu.layout import packed_size_bytes
@@ -12,35 +13,19 @@ from firstword.settings import USUAL_CACHE_BYTES, Precision, Settings
 from firstword.units import format_size
 
 _PROCESS_BYTES = 250 * 10**6  # Python, the tokenizer and a step's working memory.
-_LEAST_CONTEXT_TOKENS = 64
 
 
 def size_cache(
     models: Sequence[tuple[Architecture, Precision]], settings: Settings
 ) -> tuple[int, int]:
     """How many pages there are, and the longest context. Any second model is the draft model."""
-    longest_tokens = models[0][0].context_tokens
-    wanted_tokens = settings.max_context or longest_tokens
-    if wanted_tokens > longest_tokens:
-        raise FirstwordError(
-            f"--max-context is {wanted_tokens}, and {settings.model} was made for at most "
-            f"{longest_tokens} tokens."
-        )
     each_page_bytes = sum(page_bytes(architecture) for architecture, _ in models)
-
-    def cache_bytes_for(tokens: int) -> int:
-        return -(-tokens // PAGE_TOKENS) * each_page_bytes
-
-    least_tokens = settings.max_context or min(wanted_tokens, _LEAST_CONTEXT_TOKENS)
-    least_bytes = cache_bytes_for(least_tokens)
-    if settings.cache_bytes is not None and settings.cache_bytes < least_bytes:
-        raise FirstwordError(
-            f"--cache-memory is {format_size(settings.cache_bytes)}, and a context of "
-            f"{least_tokens} tokens needs {format_size(least_bytes)}. Raise it."
-        )
+    wanted_tokens, least_bytes = wanted_context(
+        models[0][0], settings, PAGE_TOKENS, each_page_bytes
+    )
     model_bytes = _PROCESS_BYTES + sum(packed_size_bytes(*model, tied=False) for model in models)
     available_bytes = machine.available_memory_bytes()
-    roomy_bytes = max(USUAL_CACHE_BYTES, cache_bytes_for(wanted_tokens))
+    roomy_bytes = max(USUAL_CACHE_BYTES, -(-wanted_tokens // PAGE_TOKENS) * each_page_bytes)
     cache_bytes = settings.cache_bytes or max(
         least_bytes, min(roomy_bytes, (available_bytes - model_bytes) // 2)
     )

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import torch
 
 from firstword.errors import FirstwordError
+from firstword.serving.backends.context import wanted_context
 from firstword.serving.backends.torch.devices import free_bytes
 from firstword.serving.backends.torch.pool import page_bytes
 from firstword.serving.backends.torch.sampler import MOST_DRAWS
-from firstword.serving.backends.torch.tiling import pages_for
+from firstword.serving.backends.torch.tiling import PAGE_TOKENS, pages_for
 from firstword.serving.backends.torch.weights import DTYPES, least_size_bytes
 from firstword.serving.models.architecture import Architecture
 from firstword.settings import Settings, TorchPrecision
 from firstword.units import format_size
 
-_LEAST_CONTEXT_TOKENS = 64
 _CUDA_BYTES = 10**9  # For each model: its graphs, the kernels' code and cuBLAS's workspaces.
 _LOGIT_BYTES = 80  # For each logit: the sampler's copies, and a sort's indices and scratch space.
 _CUDA_SHARE = 0.95  # Of what is left. The allocator loses some to fragments.
@@ -32,24 +32,13 @@ class Sizing:
         settings: Settings,
     ) -> None:
         self._device, self._asked_bytes = device, settings.cache_bytes
-        self.wanted_tokens = settings.max_context or models[0].context_tokens
-        if self.wanted_tokens > models[0].context_tokens:
-            raise FirstwordError(
-                f"--max-context is {self.wanted_tokens}, and {settings.model} was made for at "
-                f"most {models[0].context_tokens} tokens."
-            )
         dtype, tokens = DTYPES[precision], settings.step_tokens
         self._weight_bytes = sum(least_size_bytes(model, precision) for model in models)
         self._page_bytes = sum(page_bytes(model, dtype) for model in models)
         self._work_bytes = sum(_work_bytes(model, tokens, dtype, device) for model in models)
-        least_tokens = settings.max_context or min(self.wanted_tokens, _LEAST_CONTEXT_TOKENS)
-        least_bytes = pages_for(least_tokens) * self._page_bytes
-        self._least_bytes = least_bytes if self._asked_bytes is None else self._asked_bytes
-        if self._least_bytes < least_bytes:
-            raise FirstwordError(
-                f"--cache-memory is {format_size(self._least_bytes)}, and a context of "
-                f"{least_tokens} tokens needs {format_size(least_bytes)}. Raise it."
-            )
+        self.wanted_tokens, self._least_bytes = wanted_context(
+            models[0], settings, PAGE_TOKENS, self._page_bytes
+        )
 
     def check_before_loading(self) -> None:
         self._room_bytes(self._weight_bytes)
