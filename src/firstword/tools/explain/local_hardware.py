@@ -6,6 +6,7 @@ No weights are read. A stand-in of the model's width, filled with a constant, ru
 import math
 import mmap
 from dataclasses import replace
+from functools import partial
 from typing import Any, get_args
 
 import numpy as np
@@ -17,7 +18,7 @@ from firstword.serving.backends.cpu._native import GROUP_SIZE, PAGE_TOKENS, pack
 from firstword.serving.backends.cpu.backend import CpuBackend
 from firstword.serving.backends.cpu.layout import matrices, packed_size_bytes, round_up
 from firstword.serving.backends.cpu.packed_file import PackedFile, ask_for_huge_pages
-from firstword.serving.backends.timing import Action, extra_s, synthetic_step, time_interleaved
+from firstword.serving.backends.timing import extra_s, synthetic_step, time_interleaved
 from firstword.serving.models.architecture import Architecture
 from firstword.serving.scheduling.sampling import Sampling
 from firstword.settings import Precision
@@ -61,20 +62,11 @@ def measure(shape: ModelShape, precision: Precision) -> Hardware:
     for page in range(pages):
         backend.import_page(page, bytes([_FILLING]) * backend.page_bytes)
 
-    def step(start: int, count: int, sequences: int = 1) -> Action:
-        greedy = Sampling(temperature=0)  # A token with no output would skip the last layer's MLP.
-        return synthetic_step(
-            backend, start, count, sequences=sequences, outputs=count, sampling=greedy
-        )
-
-    trials = [
-        (0, 1),
-        (0, 1, _FEW_DECODES),
-        (_LONG_CONTEXT, 1),
-        (0, _CHUNK_TOKENS),
-        (_LONG_CONTEXT, _CHUNK_TOKENS),
-    ]
-    steps = {trial: step(*trial) for trial in trials}
+    # Every token has an output, or it would skip the last layer's attention and MLP.
+    step = partial(synthetic_step, backend, sampling=Sampling(temperature=0))
+    chunk, late = _CHUNK_TOKENS, _LONG_CONTEXT
+    trials = [(0, 1, 1), (0, 1, _FEW_DECODES), (late, 1, 1), (0, chunk, 1), (late, chunk, 1)]
+    steps = {(at, n, many): step(at, n, sequences=many, outputs=n) for at, n, many in trials}
     times_s = time_interleaved(steps, _LEAST_S, _LEAST_ROUNDS, _MOST_ROUNDS).values()
     one_s, few_s, late_one_s, chunk_s, late_chunk_s = (float(np.median(each)) for each in times_s)
     flops = 2 * _CHUNK_TOKENS * small.token_parameters / chunk_s

@@ -4,14 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from firstword.serving.backends import Backend
-from firstword.serving.backends.timing import (
-    Action,
-    extra_s,
-    synthetic_step,
-    time_interleaved,
-    time_s,
-)
+from firstword.serving.backends import Backend, timing
 from firstword.serving.scheduling.cost import StepShape
 from firstword.serving.scheduling.sampling import Sampling
 from firstword.tools.simulator.speed import STEP_SIZES, Steps
@@ -24,26 +17,26 @@ _CHUNK_TOKENS, _DECODES, _LONG_CONTEXT = 32, 6, 1536
 def time_steps(backend: Backend, sampling: Sampling, context_tokens: int, least_s: float) -> Steps:
     """It overwrites pages, so no request may be running."""
     context = min(_LONG_CONTEXT, context_tokens // 2)
-    steps: dict[int | str, Action] = {}
+    steps: dict[int | str, timing.Action] = {}
     for size in STEP_SIZES:
-        steps[size] = synthetic_step(backend, 0, size)
+        steps[size] = timing.synthetic_step(backend, 0, size)
         if len(steps) >= _LEAST_SIZES and (
-            4 * size > context_tokens or time_s(steps[size]) > _LONGEST_STEP_S
+            4 * size > context_tokens or timing.time_s(steps[size]) > _LONGEST_STEP_S
         ):
             break
     sizes = STEP_SIZES[: len(steps)]
-    decode = partial(synthetic_step, backend, count=1, outputs=1, sampling=sampling)
+    decode = partial(timing.synthetic_step, backend, count=1, outputs=1, sampling=sampling)
     steps |= {
-        "late chunk": synthetic_step(backend, context, _CHUNK_TOKENS),
+        "late chunk": timing.synthetic_step(backend, context, _CHUNK_TOKENS),
         "decode": decode(0),
         "decodes": decode(0, sequences=_DECODES),
         "late decodes": decode(context, sequences=_DECODES),
     }
-    times_s = time_interleaved(steps, least_s)
+    times_s = timing.time_interleaved(steps, least_s)
     mean_s = {key: np.minimum(each, 2 * np.median(each)).mean() for key, each in times_s.items()}
 
     def gap_s(longer: int | str, shorter: int | str, explained_s: float = 0.0) -> float:
-        return extra_s(mean_s[longer] - explained_s, mean_s[shorter], floor=0.01)
+        return timing.extra_s(mean_s[longer] - explained_s, mean_s[shorter], floor=0.01)
 
     pair_s = gap_s("late chunk", _CHUNK_TOKENS) / (context * _CHUNK_TOKENS)
     # Sampling n outputs adds head_s + n * output_s to a step of n tokens.

@@ -43,32 +43,25 @@ class CpuBackend:
         self._kv = _reserve(pages * self.page_bytes).reshape(pages, -1)
         self._interrupt = _native.Flag()
         rotaries = list(dict.fromkeys(layer.rotary for layer in architecture.layers))
+        windows = (min(layer.window or _NO_WINDOW, _NO_WINDOW) for layer in architecture.layers)
+        ropes = (rotaries.index(layer.rotary) for layer in architecture.layers)
         try:
             self._transformer = _native.Transformer(
                 packed.arrays,
                 self._kv,
                 _native.ThreadPool(threads),
-                {
-                    matrix.name: matrix.format
-                    for matrix in matrices(architecture, precision, tied=False)
-                },
+                {m.name: m.format for m in matrices(architecture, precision, tied=False)},
                 _shape(architecture),
                 architecture.mlp_size,
                 architecture.vocabulary_size,
                 [_native.Rotary(rotary.frequencies, rotary.magnitude) for rotary in rotaries],
-                [
-                    (rotaries.index(layer.rotary), min(layer.window or _NO_WINDOW, _NO_WINDOW))
-                    for layer in architecture.layers
-                ],
+                list(zip(ropes, windows, strict=True)),
                 instruction_set,
             )
         except ValueError as error:
             raise FirstwordError(f"Cannot run this model: {error}.") from None
+        self.widest_tile = self._transformer.widest_tile
         self.set_tile(tile_tokens)
-
-    @property
-    def widest_tile(self) -> int:
-        return self._transformer.widest_tile
 
     def set_tile(self, tokens: int | None) -> None:
         """The most tokens in one register tile of a matrix product. It changes no result."""

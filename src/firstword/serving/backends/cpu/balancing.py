@@ -51,9 +51,8 @@ def find_balances(
 
     balances = {}
     for name, energy in inputs.items():
-        columns = np.sum(
-            [_normalized(column_energies[m.name]) for m in layout if m.input == name], axis=0
-        )
+        by_matrix = [_normalized(column_energies[m.name]) for m in layout if m.input == name]
+        columns = np.sum(by_matrix, axis=0)
         balances[name] = (columns / _normalized(energy[: len(columns)])) ** 0.25
     return balances
 

@@ -45,11 +45,8 @@ def _format(name: str, precision: Precision, layers: int) -> Format:
     """In q4, the few matrices whose quantization hurts most keep 8 bits."""
     if precision != "q4":
         return Format[precision]
-    ends = (0, 1, layers - 1)
-    sensitive = name.endswith(("embedding", "head", "value")) or name in [
-        f"layers.{i}.down" for i in ends
-    ]
-    return Format.q8 if sensitive else Format.q4
+    sensitive = ("embedding", "head", "value", *(f"layers.{i}.down" for i in (0, 1, layers - 1)))
+    return Format.q8 if name.endswith(sensitive) else Format.q4
 
 
 def packed_size_bytes(architecture: Architecture, precision: Precision, *, tied: bool) -> int:

@@ -78,18 +78,14 @@ def _pack(
 ) -> None:
     with checkpoint.weights.open() as weights, path.open("wb") as file:
         report(0)
-        packer = Packer(checkpoint.architecture, weights, threads)
+        model = checkpoint.architecture
+        packer = Packer(model, weights, threads)
         if precision == "f32":
             packer.write(file, precision, {}, report)
         else:
             with TemporaryFile(dir=path.parent) as trial:
                 packer.write(trial, "q8", {}, lambda share: report(0.4 * share))
-                balances = find_balances(
-                    checkpoint.architecture,
-                    map_packed(trial),
-                    packer.column_energies,
-                    prompts,
-                    threads,
-                )
+                energies = packer.column_energies
+                balances = find_balances(model, map_packed(trial), energies, prompts, threads)
             packer.write(file, precision, balances, lambda share: report(0.5 + 0.5 * share))
         os.fsync(file.fileno())

@@ -33,23 +33,25 @@ def fastest_tiling(
         return tilings[0]
     model, device, layers = transformer.model, transformer.device, transformer.pool.layers
     queries = torch.ones(size, model.heads, model.head_size, dtype=transformer.dtype, device=device)
-    trials = _trials(size, limits, pages=layers.shape[1])
+    kernels, trials = transformer.kernels, _trials(size, limits, pages=layers.shape[1])
 
     def attention_s(tiling: Tiling) -> float:
         batch = Batch(size, tiling, limits, device)
 
         def attend() -> None:
             for pages, layer in zip(layers[:_LAYERS], model.layers, strict=False):
-                transformer.kernels.attend(
-                    queries, pages, batch, model.attention_scale, layer.window
-                )
+                kernels.attend(queries, pages, batch, model.attention_scale, layer.window)
+
+        def replay_and_wait() -> None:
+            replay()
+            wait_for(device)
 
         try:
             replay, total_s = capture(attend), 0.0
             for segments in trials:
                 batch.load(segments)
                 wait_for(device)
-                total_s += time_s(lambda: (replay(), wait_for(device)), _ATTEMPTS)
+                total_s += time_s(replay_and_wait, _ATTEMPTS)
         except TooLarge:
             return math.inf
         return total_s

@@ -84,9 +84,8 @@ class TorchBackend:
         rows = [row for segment, end in ends for row in range(end - len(segment.draws), end)]
         for first in range(0, len(draws), MOST_DRAWS):
             some = slice(first, min(first + MOST_DRAWS, len(draws)))
-            logits = self._transformer.logits(
-                states[upload(torch.tensor(rows[some]), self._device)]
-            )
+            indices = upload(torch.tensor(rows[some]), self._device)
+            logits = self._transformer.logits(states[indices])
             if copied is not None:
                 copied[some] = logits.cpu().numpy()
             yield from self._sampler.sample(logits, draws[some])

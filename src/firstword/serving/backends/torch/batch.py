@@ -28,10 +28,8 @@ class Batch:
         self._starts = [0, *accumulate(length + -length % _ALIGNMENT for length in self._lengths)]
         table_pages = max(_LEAST_TABLE_PAGES, segments * pages_for(limits.context_tokens))
         self._buffer = torch.zeros(self._starts[-1] + table_pages, dtype=torch.int32, device=device)
-        self.tokens, self.positions, self.slots, flat_tiles, self.page_table = self._views(
-            self._buffer
-        )
-        self.tiles = flat_tiles.view(tiles, -1)  # A tile with no tokens is padding.
+        self.tokens, self.positions, self.slots, flat, self.page_table = self._views(self._buffer)
+        self.tiles = flat.view(tiles, -1)  # A tile with no tokens is padding.
         self.slots.fill_(NO_SLOT)
 
     def load(self, segments: Sequence[Segment]) -> None:

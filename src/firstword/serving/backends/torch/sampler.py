@@ -73,12 +73,10 @@ class Sampler:
             )
             temperatures = self._floats([sampling.temperature for sampling in samplings])
             shifted = (scores[rows] - top[rows, None]) / temperatures[:, None]
-            keys = np.array(
-                [draws[r].sampling.noise_key(draws[r].position) for r in random_rows], np.uint64
-            )
-            noise_keys = upload(torch.from_numpy(keys.view(np.int64)), self._device)
+            keys = [draws[row].sampling.noise_key(draws[row].position) for row in random_rows]
+            signed = torch.from_numpy(np.array(keys, np.uint64).view(np.int64))
             floors = self._floors(shifted, samplings)
-            tokens[rows] = self._kernels.gumbel_max(shifted, floors, noise_keys)
+            tokens[rows] = self._kernels.gumbel_max(shifted, floors, upload(signed, self._device))
         if given := {row: draw.given for row, draw in enumerate(draws) if draw.given is not None}:
             tokens[self._integers(list(given))] = self._integers(list(given.values()))
         return tokens

@@ -42,9 +42,9 @@ def _refuse_other_architectures(config: Config) -> None:
 
 def _refuse_quantized(config: Config) -> None:
     way_out = "Use the model's bf16 or f16 weights, or a GGUF file"
+    reason = f"and weights quantized that way are not supported. {way_out}"
     for name in ("quantization_config", "quantization", "compression_config"):
         if (settings := config.section(name)).values:
-            owner, key = (
-                (settings, "quant_method") if "quant_method" in settings else (config, name)
-            )
-            owner.refuse(key, f"and weights quantized that way are not supported. {way_out}")
+            if "quant_method" in settings:
+                settings.refuse("quant_method", reason)
+            config.refuse(name, reason)

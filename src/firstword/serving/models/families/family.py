@@ -8,8 +8,6 @@ from firstword.serving.models.architecture import Architecture, Layer
 from firstword.serving.models.config import Config
 from firstword.serving.models.rotary import describe_rotary, extended_context, rotary_settings
 
-ATTENTION_MATRICES = frozenset({"query", "key", "value", "attention_output"})
-
 # Well above any published model, and within what the kernels index with 32 bits.
 _MOST_LAYERS = 1 << 10
 _MOST_HEADS = 1 << 10
@@ -93,8 +91,9 @@ def with_windows(
     return replace(decoder, layers=tuple(layers))
 
 
-def biased_if(config: Config, option: str, matrices: frozenset[str]) -> frozenset[str]:
-    return matrices if config.flag(option) else frozenset()
+def attention_biases(config: Config) -> frozenset[str]:
+    matrices = ("query", "key", "value", "attention_output")
+    return frozenset(matrices if config.flag("attention_bias") else ())
 
 
 def _sliding_layers(config: Config, layers: int, slides: Callable[[int], bool]) -> Sequence[bool]:

@@ -5,9 +5,8 @@ from dataclasses import replace
 from firstword.serving.models.architecture import Architecture
 from firstword.serving.models.config import Config
 from firstword.serving.models.families.family import (
-    ATTENTION_MATRICES,
     Family,
-    biased_if,
+    attention_biases,
     plain_decoder,
     with_windows,
 )
@@ -34,7 +33,7 @@ def describe(config: Config) -> Architecture:
         layers=tuple(replace(one, rotary=rotary) if one.window else one for one in decoder.layers),
         attention_scale=config.positive("query_pre_attn_scalar") ** -0.5,
         embedding_scale=decoder.hidden_size**0.5,
-        biased=biased_if(config, "attention_bias", ATTENTION_MATRICES),
+        biased=attention_biases(config),
         query_key_norms=True,
         output_norms=True,
     )

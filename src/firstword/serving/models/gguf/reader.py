@@ -55,12 +55,9 @@ def _read_part(path: Path) -> Contents:
 
 
 class _Reader(GGUFReader):
-    """The library makes numpy arrays for each item of a list, which takes seconds for a vocabulary.
-
-    It has no public way round that. `_get_field_parts` and `gguf_scalar_to_np` are its internals,
-    the same from 0.17 to 0.19, and the reason why pyproject.toml caps its version.
-    """
-
+    # The library makes numpy arrays for each item of a list, which takes seconds for a vocabulary,
+    # and has no public way round that. This uses its internals, `_get_field_parts` and
+    # `gguf_scalar_to_np` (the same from 0.17 to 0.19), so pyproject.toml caps its version.
     def _get_field_parts(
         self, orig_offs: int, raw_type: int
     ) -> tuple[int, list[Any], list[int], list[GGUFValueType]]:
