@@ -9,19 +9,12 @@ import typer
 from firstword.cli.model_options import given, with_flags
 from firstword.config_file import read_config, server_options_from, settings_from
 from firstword.errors import FirstwordError
-from firstword.settings import (
-    DEFAULT_MODEL,
-    FLAGS,
-    PANELS,
-    SERVER,
-    FlagSpec,
-    ServerOptions,
-    Settings,
+from firstword.settings import DEFAULT_MODEL, FLAGS, FLEET, PANELS, SERVER, ServerOptions, Settings
+
+# Panel by panel, with --autotune and its options first in theirs.
+_HELP_ORDER = sorted(
+    FLAGS.values(), key=lambda f: (PANELS.index(f.panel), "autotune" not in f.name)
 )
-
-
-def _place_in_help(flag: FlagSpec) -> tuple[int, bool]:
-    return PANELS.index(flag.panel), not flag.name.startswith("autotune")  # It leads its panel.
 
 
 def _take_defaults(context: typer.Context, path: Path | None) -> Path | None:
@@ -30,7 +23,7 @@ def _take_defaults(context: typer.Context, path: Path | None) -> Path | None:
     return path
 
 
-@with_flags(sorted(FLAGS.values(), key=_place_in_help))
+@with_flags(_HELP_ORDER)
 def serve(
     model: Annotated[str, typer.Argument(help=FLAGS["model"].help)] = DEFAULT_MODEL,
     config: Annotated[
@@ -49,9 +42,7 @@ def serve(
     settings, options = settings_from(values), server_options_from(values)
     if options.autotune_slice_s < 0.1:
         raise FirstwordError("--autotune-slice must be 100ms or more.")
-    if not (
-        options.replicas or options.min_replicas or options.max_replicas or options.ray_address
-    ):
+    if not any(FLAGS[name].panel == FLEET and value for name, value in values.items()):
         _serve_here(settings, options)
     elif options.autotune:
         raise FirstwordError("--autotune tunes one server, and cannot be used with replicas.")

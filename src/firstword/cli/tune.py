@@ -4,7 +4,7 @@ import math
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -15,9 +15,6 @@ from firstword.cli.measuring import option
 from firstword.cli.model_options import ConfigOption, RecalibrateOption, settings_in
 from firstword.errors import FirstwordError
 from firstword.units import parse_duration_s, parse_size_bytes
-
-if TYPE_CHECKING:
-    from firstword.tools.tuning.tuners import TuningVerdict
 
 _OWN = "firstword"
 _FLEET_KEYS = {"replicas", "min-replicas", "max-replicas"}
@@ -115,9 +112,8 @@ def tune(
             f"--budget {budget} is too short to tell a gain from noise at {source.rate:.2g} "
             f"requests a second. Give it {math.ceil(least_s / 60)}m or more."
         )
-    study_path, page_path = (
-        out.parent / f"{out.stem}.{end}" for end in ("study.jsonl", "report.html")
-    )
+    study_path = out.parent / f"{out.stem}.study.jsonl"
+    page_path = out.parent / f"{out.stem}.report.html"
     measuring.check_outputs([out, study_path, page_path], [trace, prompts])
     say = terminal.ProgressDisplay(terminal.open_console(stderr=True)).say
     tuner = Tuner(goal, source, study_path, (traffic, load, source.rate), say)
@@ -133,7 +129,7 @@ def tune(
             calibrator = Calibrator(load_with_progress, say, recalibrate)
             verdicts.append(verdict := tuner.tune_own(current, calibrator, each_s))
             if verdict.winner:
-                say(_write_config(out, config, flags, verdict))
+                say(report.write_config(out, config, flags, verdict))
         compared = tuner.compare(verdicts, _COMPARING_SHARE * seconds) if verdicts[1:] else []
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on with the trials so far.", file=sys.stderr)
@@ -149,17 +145,3 @@ def tune(
     if page := report.as_html(goal, verdicts, compared, name, source.rate):
         measuring.write_text(page_path, page)
         say(f"Wrote {page_path}.")
-
-
-def _write_config(
-    out: Path, base: Path | None, flags: config_file.Values, verdict: "TuningVerdict"
-) -> str:
-    assert verdict.winner
-    heading = [
-        f"Written by `firstword tune`. Serve it with `firstword serve --config {out}`.",
-        verdict.findings[0],
-        *(f"Gate {gate.name}: {gate.evidence}." for gate in verdict.winner.gates),
-    ]
-    changes = {**flags, **verdict.changes[verdict.winner]}
-    old = config_file.replace_file(out, config_file.config_text(changes, heading, base))
-    return f"Wrote {out}" + (f", and kept the old one as {old.name}." if old else ".")

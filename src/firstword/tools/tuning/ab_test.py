@@ -88,10 +88,10 @@ class ABTest:
             traffic_s = (end_s - (began_s := time.monotonic())) / max(1, turns) - overhead_s
             requests = max(LEAST_ROUND_REQUESTS, round(traffic_s * self.source.rate))
             window = self.source.windows(ROUNDS, requests, unseen=True)[number]
+            asks = with_answers and not number
             # In a fixed order, a drift in the machine's speed would favor one variant.
             for variant in random.sample(running, len(running)):
                 try:
-                    asks = with_answers and not number
                     variant.rounds.append(
                         self.tester.run(variant.command, window, with_answers=asks)
                     )
@@ -115,9 +115,10 @@ class ABTest:
         return f"{variant.name} {self.goal.ttft_ms(variant.rounds[-1].records):,.0f} ms"
 
     def _rank(self, current: Variant, candidate: Variant) -> tuple[bool, float]:
-        *others, _ = traffic_gates(self.goal, current.by_round, candidate.by_round)
+        """Lower is better: first who passes the error and pace gates, then by TTFT."""
+        errors, pace, _ = traffic_gates(self.goal, current.by_round, candidate.by_round)
         ratios = log_ratios(self.goal, current.by_round, candidate.by_round)
-        return not all(gate.passed for gate in others), fmean(ratios)
+        return not (errors.passed and pace.passed), fmean(ratios)
 
     def _has_a_chance(self, current: Variant, candidate: Variant, candidates: int) -> bool:
         """False if it failed a gate that no later round can change."""

@@ -27,7 +27,6 @@ _BOUNDLESS = Speed(
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Profile:
-    requests: int
     rate: float
     peak_rate: float  # Over the `_BURST_REQUESTS` arrivals that are closest together.
     prompt_tokens: tuple[float, ...]  # The median, and the 95th percentile.
@@ -56,7 +55,6 @@ def profile_of(windows: Sequence[TrafficWindow]) -> Profile:
     prompts = [record.tokens.prompt or 0 for record in good] or [0]
     outputs = [record.tokens.output or 0 for record in good] or [0]
     return Profile(
-        requests=sum(map(len, runs)),
         rate=float(rate),
         peak_rate=float(max(rate, _BURST_REQUESTS / max(spans_s.min(initial=math.inf), 1e-3))),
         prompt_tokens=tuple(np.percentile(prompts, [50, 95]).tolist()),

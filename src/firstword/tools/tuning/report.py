@@ -1,9 +1,11 @@
-"""Before and after, for the terminal, for programs and as a page."""
+"""What tuning found: as tables, as JSON, as a page, and as a config file."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
+from firstword.config_file import Values, config_text, replace_file
 from firstword.records.summary import span_s
 from firstword.tools.bench.checks import Check
 from firstword.tools.bench.output import page, terminal
@@ -125,6 +127,19 @@ def as_html(
     checks = [check for verdict in verdicts for check in _checks(verdict)]
     summaries = [f"{verdict.engine}: " * bool(compared) + verdict.summary for verdict in verdicts]
     return page.as_html(Results(runs), checks, summaries) if runs else None
+
+
+def write_config(out: Path, base: Path | None, flags: Values, verdict: TuningVerdict) -> str:
+    """Writes `base` with the flags and the winner's changes. Returns a line that says so."""
+    assert verdict.winner
+    heading = [
+        f"Written by `firstword tune`. Serve it with `firstword serve --config {out}`.",
+        verdict.findings[0],
+        *(f"Gate {gate.name}: {gate.evidence}." for gate in verdict.winner.gates),
+    ]
+    changes = {**flags, **verdict.changes[verdict.winner]}
+    old = replace_file(out, config_text(changes, heading, base))
+    return f"Wrote {out}" + (f", and kept the old one as {old.name}." if old else ".")
 
 
 def _run(start: RunStart, variant: Variant) -> Run:
