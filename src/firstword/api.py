@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from time import perf_counter
 from typing import Self, TypedDict, Unpack, get_args
 
-from firstword.errors import EngineStopped, FirstwordError, InvalidRequest
+from firstword.errors import FirstwordError, InvalidRequest
 from firstword.serving.assembly import build_runtime
 from firstword.serving.engine.job import Delta, Job, ReplySummary
 from firstword.serving.engine.runtime import Runtime
@@ -44,28 +44,23 @@ class Reply:
 class Stream:
     """The text of one reply, piece by piece. Closing it or dropping it cancels the reply."""
 
-    def __init__(
-        self, events: SimpleQueue[Delta | EngineStopped], cancel: Callable[[], None]
-    ) -> None:
-        self._events = events
+    def __init__(self, deltas: SimpleQueue[Delta], cancel: Callable[[], None]) -> None:
+        self._deltas = deltas
         self._cancel = weakref.finalize(self, cancel)
         self._text = ""
-        self._end: ReplySummary | EngineStopped | None = None
+        self._end: ReplySummary | Exception | None = None
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> str:
         while self._end is None:
-            event = self._events.get()
-            if isinstance(event, EngineStopped):
-                self._end = event
-                break
-            self._text += event.text
-            self._end = event.summary
-            if event.text:
-                return event.text
-        raise self._end if isinstance(self._end, EngineStopped) else StopIteration
+            delta = self._deltas.get()
+            self._end = delta.error or delta.summary
+            if text := "".join(piece.text for piece in delta.pieces):
+                self._text += text
+                return text
+        raise self._end if isinstance(self._end, Exception) else StopIteration
 
     def result(self) -> Reply:
         """Waits for the end, and gives the whole reply."""
@@ -144,9 +139,11 @@ class Engine:
 
 def start_stream(runtime: Runtime, messages: Messages, options: Options) -> Stream:
     arrival_s, job = perf_counter(), _job(runtime, messages, options)
-    events: SimpleQueue[Delta | EngineStopped] = SimpleQueue()
-    task = runtime.start(job, runtime.tokenize(job.prompt), arrival_s, events.put)
-    return Stream(events, partial(runtime.loop.cancel, task))
+    deltas = SimpleQueue[Delta]()
+    submission = runtime.submit(
+        [job], [runtime.processor.tokenize(job.prompt)], arrival_s, deltas.put
+    )
+    return Stream(deltas, partial(runtime.driver.cancel, submission))
 
 
 def _job(runtime: Runtime, messages: Messages, options: Options) -> Job:
@@ -168,8 +165,9 @@ def _job(runtime: Runtime, messages: Messages, options: Options) -> Job:
     return Job(
         prompt=Conversation(messages),
         max_tokens=options.get("max_tokens"),
-        sampling=runtime.sampling(temperature=temperature, top_p=top_p, seed=seed),
+        sampling=runtime.processor.sampling(temperature=temperature, top_p=top_p, seed=seed),
         stops=stops,
+        parse_reasoning=False,
     )
 
 

@@ -5,7 +5,7 @@ from firstword.cluster.messages import ReplicaStatus
 from firstword.cluster.totals import Totals
 
 
-def census(replica, number):
+def status(replica, number):
     registry = CollectorRegistry()
     Counter("replies", "", registry=registry).inc(number)
     Histogram("wait", "", buckets=[2], registry=registry).observe(number)
@@ -16,7 +16,7 @@ def census(replica, number):
 
 
 def scrape(totals, **numbers):
-    text = totals.render([census(*each) for each in numbers.items()]).decode()
+    text = totals.render([status(*each) for each in numbers.items()]).decode()
     samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
     return {sample.name + sample.labels.get("le", ""): sample.value for sample in samples}
 

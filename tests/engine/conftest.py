@@ -13,14 +13,20 @@ class Pending:
     def __init__(self, runtime, prompt, max_tokens, **options):
         job = Job(prompt=prompt, max_tokens=max_tokens, **options)
         self.events = SimpleQueue()
-        self.task = runtime.start(job, runtime.tokenize(prompt), perf_counter(), self.events.put)
+        tokens = runtime.processor.tokenize(prompt)
+        self.submission = runtime.submit([job], [tokens], perf_counter(), self.events.put)
         self.text, self.samples, self.scores, self.summary = "", [], [], None
+
+    @property
+    def task(self):
+        self.submission.admitted.result(timeout=120)
+        return self.submission.tasks[0]
 
     def next(self):
         event = self.events.get(timeout=120)
-        if isinstance(event, Exception):
-            raise event
-        self.text += event.text
+        if event.error:
+            raise event.error
+        self.text += "".join(piece.text for piece in event.pieces)
         self.samples += event.samples
         self.scores += event.scores
         self.summary = event.summary
@@ -34,7 +40,8 @@ class Pending:
 
 class Running:
     def __init__(self, runtime):
-        self.runtime, self.loop, self.scheduler = runtime, runtime.loop, runtime.loop.scheduler
+        self.runtime, self.processor = runtime, runtime.processor
+        self.scheduler = runtime.driver._core.scheduler
 
     def start(self, prompt, max_tokens, **options):
         return Pending(self.runtime, prompt, max_tokens, **options)

@@ -17,7 +17,7 @@ def stored(engine, tmp_path):
     """The reply of an engine that has since stopped."""
     running = engine(cache_dir=tmp_path)
     reply = running.ask(PROMPT, 4, **OPTIONS)
-    running.loop.close()
+    running.runtime.close()
     return reply
 
 
@@ -26,7 +26,7 @@ def test_a_prefix_outlives_a_restart_within_its_partition(engine, tmp_path, stor
     assert running.ask(PROMPT, 4, partition="other", **OPTIONS).summary.cached_tokens == 0
     reply = running.ask(PROMPT, 4, **OPTIONS)
     assert (reply.summary.cached_tokens, reply.samples) == (96, stored.samples)
-    running.loop.close()  # Or a file could be renamed while we look.
+    running.runtime.close()  # Or a file could be renamed while we look.
     for path in [tmp_path / "pages", *tmp_path.glob("pages/*")]:
         assert not path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO)
 
@@ -50,7 +50,7 @@ def test_damaged_files_are_misses_and_are_mended(engine, tmp_path, stored):
     for _ in range(2):
         running = engine(cache_dir=tmp_path)
         reply = running.ask(PROMPT, 4, **OPTIONS)
-        running.loop.close()
+        running.runtime.close()
         assert reply.samples == stored.samples
         cached.append(reply.summary.cached_tokens)
     assert cached[0] < cached[1] == 96
@@ -64,7 +64,7 @@ def test_a_full_disk_costs_only_a_warning(engine, tmp_path, monkeypatch, caplog)
     running = engine(cache_dir=tmp_path)
     monkeypatch.setattr(Path, "replace", full)
     replies = [running.ask(prompt, 2) for prompt in (PROMPT, PROMPT[::-1])]
-    running.loop.close()
+    running.runtime.close()
     assert all(reply.summary.finish for reply in replies)
     assert caplog.text.count("No space left") == 1
     assert not list(tmp_path.glob("pages/*"))
@@ -74,7 +74,7 @@ def test_the_cap_evicts_the_end_of_a_prefix_before_its_start(engine, tmp_path, s
     page_bytes = next(tmp_path.glob("pages/*")).stat().st_size
     running = engine(cache_dir=tmp_path, cache_dir_bytes=8 * page_bytes)
     running.ask(PROMPT[::-1][:70], 1)
-    running.loop.close()
+    running.runtime.close()
     assert len(list(tmp_path.glob("pages/*"))) == 8
     assert engine(cache_dir=tmp_path).ask(PROMPT, 1).summary.cached_tokens == 64
 

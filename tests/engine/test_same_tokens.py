@@ -39,7 +39,7 @@ def test_in_a_crowd_and_preempted(engine, expected):
     ours = running.start(PROMPT, LENGTH, **OPTIONS).finish()
     for other in crowd:
         other.finish()
-    assert not ours.task.lease.counts_as_reuse, "it was not preempted"
+    assert not ours.task.page_table.counts_as_reuse, "it was not preempted"
     assert ours.samples == expected
 
 
@@ -50,6 +50,6 @@ def test_another_seed_or_choice_gives_another_reply(plain, expected):
 
 
 def test_scoring_a_reply_gives_the_logprobs_that_it_was_drawn_with(plain, expected):
-    tokens = [*plain.runtime.tokenize(PROMPT), *(sample.token for sample in expected)]
+    tokens = [*plain.processor.tokenize(PROMPT), *(sample.token for sample in expected)]
     scored = plain.ask(tokens, 0, sampling=SAMPLING, score_prompt=True)
     assert scored.scores[-LENGTH:] == expected

@@ -5,11 +5,11 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from firstword.errors import FirstwordError
+from firstword.serving.engine import grammars
 from firstword.serving.engine.speculation.small_model import check_vocabularies
 from firstword.serving.scheduling.cost import CostModel
 from firstword.serving.scheduling.sampling import Sampling
-from firstword.serving.text.constraints import GrammarConstraint
-from firstword.serving.text.layout import Layout, OutputConstraints, Schema
+from firstword.serving.text.layout import OutputConstraints, Schema
 
 COUNTING = "north east south west up down " * 4 + "north east"
 OPEN_ENDED = "The oldest town on the island"
@@ -68,13 +68,13 @@ def test_a_draft_model_draws_what_the_target_draws(self_drafting, plain, samplin
         assert reply.summary.timings.accepted_tokens > 30
 
 
-def test_a_draft_model_drafts_within_a_grammar(self_drafting, plain):
+def test_a_draft_model_drafts_within_a_grammar(self_drafting, plain, monkeypatch):
     def constrained(running):
         schema = Schema({"type": "array", "items": {"type": "integer"}, "minItems": 12})
-        grammar = GrammarConstraint(running.runtime.checkpoint.end_tokens)
-        grammar.follow(running.runtime.grammars.compile(Layout(OutputConstraints(answer=schema))))
-        return running.ask(OPEN_ENDED, 20, sampling=SAMPLED, constraint=grammar)
+        constraints = OutputConstraints(answer=schema)
+        return running.ask(OPEN_ENDED, 20, sampling=SAMPLED, constraints=constraints)
 
+    monkeypatch.setattr(grammars, "GRACE_S", 60)  # Or a busy machine would drop drafts.
     reply = constrained(self_drafting())
     assert reply.samples == constrained(plain).samples
     assert reply.text.lstrip().startswith("[")
@@ -103,7 +103,7 @@ def test_drafts_never_run_past_a_stop_or_a_limit(engine, plain, options):
 
 
 def test_a_draft_model_with_another_vocabulary_is_refused(plain):
-    ours = plain.runtime.checkpoint
+    ours = plain.processor.checkpoint
     smaller = replace(ours, architecture=replace(ours.architecture, vocabulary_size=32_000))
     with pytest.raises(FirstwordError, match="it has 32,000 tokens, and the other 49,152"):
         check_vocabularies(ours, smaller)

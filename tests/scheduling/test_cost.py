@@ -15,17 +15,17 @@ def test_real_steps_correct_a_wrong_calibration():
     loads = [
         StepShape().plus(draw.randrange(4000), draw.choice([1, 1, 8, 60]), 1) for _ in range(1500)
     ]
-    for load in loads:
-        model.observe(load, truth.seconds(load) * draw.uniform(0.9, 1.1))
-    for load in loads[:50]:
-        assert model.seconds(load) == pytest.approx(truth.seconds(load), rel=0.15)
+    for shape in loads:
+        model.observe(shape, truth.seconds(shape) * draw.uniform(0.9, 1.1))
+    for shape in loads[:50]:
+        assert model.seconds(shape) == pytest.approx(truth.seconds(shape), rel=0.15)
 
 
 def test_one_stalled_step_barely_moves_the_model():
-    model, load = cost_model(), StepShape().plus(0, 50)
-    before_s = model.seconds(load)
-    model.observe(load, 30.0)
-    assert before_s < model.seconds(load) < 1.1 * before_s
+    model, shape = cost_model(), StepShape().plus(0, 50)
+    before_s = model.seconds(shape)
+    model.observe(shape, 30.0)
+    assert before_s < model.seconds(shape) < 1.1 * before_s
 
 
 def test_a_budget_is_filled_to_the_token():
@@ -38,11 +38,11 @@ def test_a_budget_is_filled_to_the_token():
     )
 
 
-def draft_length(streams, hit_rate, drafting_s=0.0):
-    load, length = StepShape(), 0
-    for _ in range(streams):
-        load = load.plus(100, 1, 1)
-    budget = DraftBudget(cost_model(), load, most_tokens=512)
+def draft_length(decoding, hit_rate, drafting_s=0.0):
+    shape, length = StepShape(), 0
+    for _ in range(decoding):
+        shape = shape.plus(100, 1, 1)
+    budget = DraftBudget(cost_model(), shape, most_tokens=512)
     while budget.allows(101, hit_rate ** (length + 1), drafting_s):
         length += 1
         budget.spend(101, hit_rate**length, drafting_s)

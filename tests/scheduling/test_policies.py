@@ -4,7 +4,8 @@ from itertools import pairwise
 import pytest
 
 from firstword.errors import Overloaded
-from firstword.serving.scheduling.request import Targets
+from firstword.serving.scheduling import scheduler
+from firstword.serving.scheduling.request import Request, Targets
 from tests.scheduling.test_scheduler import fresh
 from tests.scheduling.world import World
 
@@ -66,8 +67,8 @@ def test_a_document_is_not_starved_by_endless_questions():
     world = World()
     document = world.add(fresh(1000, 0))
     for seed in range(1, 600):
-        while len(world.scheduler.readers) < 4:
-            world.add(fresh(40, 4 * seed + len(world.scheduler.readers)))
+        while len(world.scheduler.prefilling) < 4:
+            world.add(fresh(40, 4 * seed + len(world.scheduler.prefilling)))
         world.step()
     assert document.first_token_s is not None
 
@@ -133,13 +134,15 @@ def test_waiting_for_a_seat_counts_as_waiting():
 
 def test_with_no_wait_allowed_an_idle_server_still_takes_all_of_a_request():
     world = World(max_wait_s=0)
-    tasks = [world.add(fresh(500, seed), 2, admitted=seed > 0) for seed in range(3)]
+    requests = [Request(prompt=fresh(500, seed), max_tokens=2) for seed in range(3)]
+    tasks = world.scheduler.add(requests, 0)
     world.run()
     assert all(task.generated == 2 for task in tasks)
 
 
-def test_the_queue_is_bounded():
-    world = World(max_queue=3)
+def test_the_queue_is_bounded(monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_TASKS", 3)
+    world = World()
     for seed in range(3):
         world.add(fresh(5, seed))
     with pytest.raises(Overloaded, match="3 requests are queued"):

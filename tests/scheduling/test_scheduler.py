@@ -27,7 +27,7 @@ def test_no_page_is_lost_or_misread_whatever_arrives_and_leaves(seed, pages, pol
     world.run()
     tasks, cancelled = [], set()
 
-    def guess(task):
+    def drafts(task):
         truth = true_reply(task.tokens, draw.randint(0, 5))
         return [token if draw.random() < 0.8 else 9 for token in truth]
 
@@ -44,7 +44,7 @@ def test_no_page_is_lost_or_misread_whatever_arrives_and_leaves(seed, pages, pol
         if world.scheduler.tasks and draw.random() < 0.1:
             cancelled.add(victim := draw.choice(list(world.scheduler.tasks.values())))
             world.scheduler.remove(victim)
-        world.step(guess, abandon=draw.random() < 0.3)
+        world.step(drafts, abandon=draw.random() < 0.3)
         world.check_pages()
     world.run()
 
@@ -134,7 +134,7 @@ def test_the_first_token_waits_for_its_grammar_while_the_prompt_is_read():
         def masks(self, drafts):
             return [b"mask"]
 
-        def advance(self, token):
+        def advance(self, tokens):
             pass
 
     world, grammar = World(), Compiling()
@@ -156,7 +156,7 @@ def test_reading_ahead_yields_to_any_first_token():
     assert not step.abandonable
 
 
-def test_a_readers_own_time_leaves_out_its_wait_for_others():
+def test_a_prefills_own_time_leaves_out_its_wait_for_others():
     world = World(policy="fcfs")
     long, short = world.add(fresh(900, 1)), world.add(fresh(20, 2))
     world.run()

@@ -4,11 +4,10 @@ from collections import Counter, defaultdict
 
 from firstword.serving.scheduling.cache import PrefixCache
 from firstword.serving.scheduling.cost import CostModel, StepShape
-from firstword.serving.scheduling.planner import Limits
-from firstword.serving.scheduling.policies import POLICIES
 from firstword.serving.scheduling.request import Request
 from firstword.serving.scheduling.scheduler import Scheduler
 from firstword.serving.scheduling.step import Sample, StepResult
+from firstword.settings import Settings
 
 
 def cost_model(slowness=1.0):
@@ -33,10 +32,10 @@ def true_reply(prompt, length):
 
 
 class World:
-    def __init__(self, pages=4096, page_tokens=16, policy="deadline", slowness=1.0, **limits):
+    def __init__(self, pages=4096, page_tokens=16, policy="deadline", slowness=1.0, **settings):
         self.cache = PrefixCache(pages, page_tokens)
         self.scheduler = Scheduler(
-            self.cache, cost_model(slowness), POLICIES[policy], Limits(**limits)
+            self.cache, cost_model(slowness), Settings(policy=policy, **settings)
         )
         self.true_cost = cost_model(slowness)
         self.now_s = 0.0
@@ -47,10 +46,10 @@ class World:
 
     def add(self, prompt, max_tokens=1, **options):
         request = Request(prompt=prompt, max_tokens=max_tokens, arrival_s=self.now_s, **options)
-        return self.scheduler.add(request, self.now_s)
+        return self.scheduler.add([request], self.now_s)[0]
 
     def step(self, drafts=None, abandon=False):
-        """`drafts` maps a task to guesses. Returns the step, or None if there was nothing to do."""
+        """`drafts` maps a task to its draft tokens. Returns the step, if there was one."""
         if (step := self.scheduler.plan(self.now_s)) is None:
             return None
         if drafts:
@@ -75,12 +74,16 @@ class World:
 
     def check_pages(self):
         """Each page is free, in the tree or reserved, and exactly one of those."""
-        leases = [task.lease for task in (*self.scheduler.tasks.values(), *self.scheduler.pinned)]
+        leases = [
+            task.page_table for task in (*self.scheduler.tasks.values(), *self.scheduler.pinned)
+        ]
         nodes = list(self.cache.root.descendants())
-        reserved = [page for lease in leases for page in lease.pages[len(lease.nodes) :]]
+        reserved = [
+            page for page_table in leases for page in page_table.pages[len(page_table.nodes) :]
+        ]
         used = [node.page for node in nodes] + reserved
         assert len(set(used)) == len(used) == self.cache.pages - self.cache.free_pages
-        holders = Counter(node for lease in leases for node in lease.nodes)
+        holders = Counter(node for page_table in leases for node in page_table.nodes)
         assert all(node.holders == holders[node] for node in nodes)
         assert self.cache.available_pages == self.cache.pages - len(holders) - len(reserved)
 
@@ -89,8 +92,8 @@ class World:
         for segment in step.segments:
             task = self.scheduler.tasks[segment.task_id]
             if task.generated and task.remaining == 1:
-                guesses = drafts(task)
-                fitting[task.id] = guesses[: self.scheduler.make_room(task, len(guesses))]
+                tokens = drafts(task)
+                fitting[task.id] = tokens[: self.scheduler.make_room(task, len(tokens))]
         return self.scheduler.speculate(step, fitting, self.now_s)
 
     def _run(self, segment, step):
@@ -104,10 +107,10 @@ class World:
             prefix_hash = hash((prefix_hash, token))
             page = self._pages[segment.pages[position // size]]
             if position >= segment.start:
-                page[position % size] = (task.lease.partition, prefix_hash)
+                page[position % size] = (task.page_table.partition, prefix_hash)
             partition, stored = page[position % size]
             assert stored == prefix_hash, "read another prefix's page"
-            assert partition in (None, task.lease.partition), "read another partition's page"
+            assert partition in (None, task.page_table.partition), "read another partition's page"
         self.tokens_computed += len(segment.tokens)
         positions = range(len(tokens) - len(segment.draws) + 1, len(tokens) + 1)
         assert [draw.position for draw in segment.draws] == list(positions)

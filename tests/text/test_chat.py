@@ -101,7 +101,7 @@ def test_the_end_of_the_prompt_says_whether_a_reply_thinks(
     template = chat_template(source)
     tokens = vocabulary().encode(template.render(Conversation(ASKED, variables=variables)))
     layout = template.layout(OutputConstraints(), tokens)
-    assert (layout.thought is not None, layout.starts_in_thought) == (may_think, is_thinking)
+    assert (layout.reasoning is not None, layout.starts_in_reasoning) == (may_think, is_thinking)
 
 
 @pytest.mark.parametrize("source", ["{{ messages.__class__.__mro__ }}", "{{ messages.pop() }}"])

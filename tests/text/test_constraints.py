@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from firstword.errors import InvalidRequest
 from firstword.serving.text.calls import HERMES, LLAMA_3, SYNTAXES
-from firstword.serving.text.constraints import GrammarCompiler, GrammarConstraint
-from firstword.serving.text.layout import THOUGHT_MARKERS, Layout, OutputConstraints, Schema
+from firstword.serving.text.constraints import GrammarCompiler
+from firstword.serving.text.layout import REASONING_MARKERS, Layout, OutputConstraints, Schema
 from firstword.serving.text.parser import ReplyParser
 from firstword.serving.text.vocabulary import Vocabulary
 from tests.text.templates import end_token, vocabulary, vocabulary_size
@@ -17,7 +17,7 @@ from tests.text.templates import end_token, vocabulary, vocabulary_size
 UNIT = {"type": "object", "properties": {"unit": {"enum": ["C", "°F"]}}, "required": ["unit"]}
 FUNCTIONS = {"heat": Schema(UNIT), "heat_up": Schema({"additionalProperties": False})}
 CELSIUS = '{"unit": "C"}'
-THINK = THOUGHT_MARKERS[0]
+THINK = REASONING_MARKERS[0]
 
 
 @cache
@@ -27,27 +27,24 @@ def compiler():
 
 
 def constraint(layout):
-    made = GrammarConstraint({end_token()})
-    assert not made.ready
-    made.follow(compiler().compile(layout))
-    assert made.ready
-    return made
+    return compiler().compile(layout)
 
 
 def allowed(mask):
     return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little"))
 
 
-def accepts(reply, syntax=HERMES, thought=None, **demands):
-    matcher = compiler().compile(Layout(OutputConstraints(**demands), syntax, thought)).deep_copy()
-    return matcher.consume_tokens(vocabulary().encode(reply)) and matcher.is_accepting()
+def accepts(reply, syntax=HERMES, reasoning=None, **constraints):
+    held = constraint(Layout(OutputConstraints(**constraints), syntax, reasoning))
+    held.advance(vocabulary().encode(reply))
+    return held.failure is None and end_token() in allowed(held.masks([])[0])
 
 
 def babble(held, words, end, seed):
     """What a model that knows nothing says under a grammar."""
     choose, tokens = random.Random(seed).choice, []
     while (token := int(choose(allowed(held.masks([])[0])))) != end:
-        held.advance(token)
+        held.advance([token])
         tokens.append(token)
         assert len(tokens) < 2000
     assert held.failure is None
@@ -62,10 +59,10 @@ def test_even_random_tokens_make_calls_that_can_be_read(syntax, one_call):
     )
     counts = set()
     for seed in range(12):
-        reader = ReplyParser(layout)
-        reader.add(babble(constraint(layout), vocabulary(), end_token(), seed), last=True)
-        counts.add(len(reader.parts))
-        for call in reader.parts:
+        parser = ReplyParser(layout)
+        parser.add(babble(constraint(layout), vocabulary(), end_token(), seed), last=True)
+        counts.add(len(parser.parts))
+        for call in parser.parts:
             right = [{"unit": "C"}, {"unit": "°F"}] if call.name == "heat" else [{}]
             assert call.name in FUNCTIONS and json.loads(call.text) in right
     assert min(counts) == 1
@@ -89,17 +86,17 @@ def test_with_no_function_allowed_no_call_can_start(syntax):
     assert not accepts(syntax.write("heat", CELSIUS), syntax, functions={})
 
 
-@pytest.mark.parametrize("thought", ["", "<think>\nA <tool_call> or {?\n</think>\n\n"])
-def test_a_thought_is_free_and_what_follows_is_not(thought):
+@pytest.mark.parametrize("reasoning", ["", "<think>\nA <tool_call> or {?\n</think>\n\n"])
+def test_reasoning_is_free_and_what_follows_is_not(reasoning):
     call = HERMES.write("heat", CELSIUS)
-    for demands, right, wrong in (
+    for constraints, right, wrong in (
         ({"answer": Schema(UNIT)}, CELSIUS, "Warm."),
         ({"functions": FUNCTIONS, "must_call": True}, call, "Warm."),
         ({"functions": FUNCTIONS}, call, call.replace("C", "K")),
         ({"functions": FUNCTIONS}, "Warm.", "<tool_call>Warm."),
     ):
-        assert accepts(thought + right, thought=THINK, **demands)
-        assert not accepts(thought + wrong, thought=THINK, **demands)
+        assert accepts(reasoning + right, reasoning=THINK, **constraints)
+        assert not accepts(reasoning + wrong, reasoning=THINK, **constraints)
 
 
 @pytest.mark.parametrize("syntax", SYNTAXES)
@@ -131,8 +128,8 @@ def test_masks_for_drafts_stop_at_a_forbidden_one_and_change_nothing():
         assert len(masks) == len(tokens) - at + 1
         assert list(allowed(masks[-1])) == [end_token()]
         assert drafted.masks([*vocabulary().encode("Ж"), token]) == stepped.masks([]) == masks[:1]
-        drafted.advance(token)
-        stepped.advance(token)
+        drafted.advance([token])
+        stepped.advance([token])
     assert drafted.failure is None
 
 
@@ -144,9 +141,9 @@ def test_forced_text_is_spelled_exactly_by_a_tokenizer_that_adds_a_space():
     )
     tokenizer.decoder = decoders.ByteFallback()
     tokenizer.add_special_tokens(["</s>"])
-    words, held = Vocabulary(tokenizer), GrammarConstraint({0})
+    words = Vocabulary(tokenizer)
     layout = Layout(OutputConstraints(answer=Schema({"const": "a </s> é"})))
-    held.follow(GrammarCompiler(words, len(pieces), {0}, ()).compile(layout))
+    held = GrammarCompiler(words, len(pieces), {0}, ()).compile(layout)
     assert json.loads(babble(held, words, 0, seed=0)) == "a </s> é"
 
 

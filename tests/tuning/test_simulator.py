@@ -44,14 +44,14 @@ def test_a_run_repeats_exactly_and_only_its_noise_seed_changes_it():
     assert first == again != other
 
 
-def test_taking_streaming_steps_as_one_changes_no_figure_much(monkeypatch):
-    cruising = simulate(speed(), Settings(), stretch("chat", 3))
-    monkeypatch.setattr(replica, "_LEAST_CRUISE_STEPS", 10**9)
+def test_taking_decode_steps_as_one_changes_no_figure_much(monkeypatch):
+    skipping = simulate(speed(), Settings(), stretch("chat", 3))
+    monkeypatch.setattr(replica, "_LEAST_SKIPPED_STEPS", 10**9)
     stepping = simulate(speed(), Settings(), stretch("chat", 3))
-    assert cruising != stepping
+    assert skipping != stepping
     for figure in ("ttft_ms", "tpot_ms", "total_ms"):
         fast, slow = (
-            sum(getattr(r.latency, figure) for r in each) for each in (cruising, stepping)
+            sum(getattr(r.latency, figure) for r in each) for each in (skipping, stepping)
         )
         assert fast == pytest.approx(slow, rel=0.03)
 

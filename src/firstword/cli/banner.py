@@ -12,12 +12,11 @@ _SHORT_PROMPT_TOKENS = 64
 
 
 def announce(runtime: Runtime, access: Access, url: str) -> None:
-    scheduler = runtime.loop.scheduler
-    cached_tokens = scheduler.cache.pages * scheduler.cache.page_tokens
-    typer.echo(f"{runtime.checkpoint.name}: {runtime.description}")
+    processor, stats = runtime.processor, runtime.driver.stats
+    typer.echo(f"{processor.checkpoint.name}: {runtime.description}")
     typer.echo(
-        f"Reads about {1 / scheduler.cost.token_s:,.0f} tokens a second. "
-        f"The context holds {runtime.context_tokens:,} tokens, and the cache {cached_tokens:,}."
+        f"Reads about {1 / stats.cost.token_s:,.0f} tokens a second. The context holds "
+        f"{processor.context_tokens:,} tokens, and the cache {stats.cache_tokens:,}."
     )
     for note in (*runtime.notes, *missed_targets(runtime)):
         typer.echo(note)
@@ -36,7 +35,7 @@ def announce(runtime: Runtime, access: Access, url: str) -> None:
 
 
 def missed_targets(runtime: Runtime) -> Iterator[str]:
-    cost, targets = runtime.loop.scheduler.cost, runtime.targets
+    cost, targets = runtime.driver.stats.cost, runtime.targets
     for flag, target_s, what, tokens in (
         ("--ttft", targets.ttft_s, f"a {_SHORT_PROMPT_TOKENS}-token prompt", _SHORT_PROMPT_TOKENS),
         ("--tpot", targets.tpot_s, "each later token", 1),

@@ -58,7 +58,7 @@ async def _serve(
     starting = "Starting the replicas. A first start also fetches and packs the weights."
     async with launched(plan, name, partial(typer.echo, starting)) as replicas:
         fleet = Fleet(replicas, journal)
-        announce = partial(_announce, plan, await fleet.census(), process.local_url(listener))
+        announce = partial(_announce, plan, await fleet.statuses(), process.local_url(listener))
         app = Gateway(plan, fleet, journal).app
         await process.serve_on_this_loop(app, listener, announce, max_connections)
 

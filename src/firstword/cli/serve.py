@@ -59,7 +59,6 @@ def _serve_here(settings: Settings, options: ServerOptions) -> None:
     from firstword.serving.server.access import Access
     from firstword.serving.server.app import create_app
     from firstword.serving.server.live import Live
-    from firstword.serving.server.metrics import Metrics
     from firstword.serving.server.request_log import RequestLog
     from firstword.serving.server.service import Service
     from firstword.serving.server.warm_file import read_warm_file
@@ -72,26 +71,21 @@ def _serve_here(settings: Settings, options: ServerOptions) -> None:
             options.api_key, options.allow_host, options.allow_origin, loopback=loopback
         )
         prompts = [prompt for path in options.warm for prompt in read_warm_file(path)]
-        log = RequestLog(options.request_log) if options.request_log else None
-        if log:
-            opened.callback(log.close)
-        runtime = load_with_progress(settings)
-        opened.callback(runtime.close)
+        log = opened.enter_context(closing(RequestLog(options.request_log)))
+        runtime = opened.enter_context(closing(load_with_progress(settings)))
         for prompt in prompts:
             typer.echo(f"Pinned a prompt of {runtime.pin(prompt)} tokens.")
-        service = Service(
-            runtime,
-            Metrics(settings.model, runtime.loop.scheduler),
-            log,
-            hint_across_callers=options.share_miss_hints or access.private,
-        )
+        keep = log.add if options.request_log or options.autotune else None
+        hints = options.share_miss_hints or access.private
+        service, tuning = Service(runtime, keep, hint_across_callers=hints), None
         if options.autotune:
             from firstword.tools.tuning.live.autotuner import Autotuner
 
-            tuner = Autotuner(runtime, settings, options.autotune_slice_s, options.autotune_log)
-            service.tuner = opened.enter_context(closing(tuner))
+            tuner = Autotuner(runtime, options.autotune_slice_s, options.autotune_log)
+            log.subscribers.append(opened.enter_context(closing(tuner)).add)
+            tuning = tuner.status
         url = process.local_url(listener)
-        app = create_app(service, access, page_routes(Live(runtime, service.recent, service.tuner)))
+        app = create_app(service, access, page_routes(Live(runtime, service.recent, tuning)))
         process.serve(
             app, listener, lambda: announce(runtime, access, url), options.max_connections
         )

@@ -1,4 +1,4 @@
 """A fleet of replicas on Ray Serve, behind a gateway that speaks as one server does.
 
-client -> gateway -> relay -> Ray Serve (router, roster) -> replica -> the server's own routes
+client -> gateway -> relay -> Ray Serve (router) -> replica -> the server's own routes
 """

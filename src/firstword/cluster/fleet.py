@@ -12,7 +12,7 @@ from firstword.cluster.messages import ForwardedRequest, Frame, ReplicaStatus
 from firstword.cluster.tickets import EarliestTicket, RoundTicket
 from firstword.errors import EngineStopped
 
-_CENSUS_S = 5.0
+_STATUS_S = 5.0
 _PLAIN_PICKLE: dict[str, Any] = {
     "request_serialization": "pickle",
     "response_serialization": "pickle",
@@ -22,12 +22,14 @@ _PLAIN_PICKLE: dict[str, Any] = {
 class Fleet:
     def __init__(self, replicas: DeploymentHandle[Any], journal: Journal) -> None:
         self._answer = replicas.options(method_name="answer", stream=True, **_PLAIN_PICKLE)
-        self._census = replicas.options(method_name="census")
+        self._status = replicas.options(method_name="status")
         self._journal = journal
 
-    async def ask(self, ticket: EarliestTicket, parcel: ForwardedRequest) -> AsyncGenerator[Frame]:
+    async def ask(
+        self, ticket: EarliestTicket, forwarded: ForwardedRequest
+    ) -> AsyncGenerator[Frame]:
         """Raises EngineStopped if the replica fails. Closing it early is a hang-up."""
-        reply: Any = self._answer.remote(ticket, parcel, self._journal.salt)
+        reply: Any = self._answer.remote(ticket, forwarded, self._journal.salt)
         ended = False
         try:
             async for frame in reply:
@@ -48,23 +50,23 @@ class Fleet:
             if not ended:
                 reply.cancel()
 
-    async def census(self) -> list[ReplicaStatus]:
+    async def statuses(self) -> list[ReplicaStatus]:
         """Of those that answer. The first call shows the ticket how many more there are."""
         ticket = RoundTicket()
-        answers = [await self._count(ticket)]
-        answers += await asyncio.gather(*(self._count(ticket) for _ in ticket.unvisited))
+        answers = [await self._status_of_next(ticket)]
+        answers += await asyncio.gather(*(self._status_of_next(ticket) for _ in ticket.unvisited))
         return list({answer.replica: answer for answer in answers if answer}.values())
 
-    async def _count(self, ticket: RoundTicket) -> ReplicaStatus | None:
-        reply: Any = self._census.remote(ticket, self._journal.salt)
+    async def _status_of_next(self, ticket: RoundTicket) -> ReplicaStatus | None:
+        reply: Any = self._status.remote(ticket, self._journal.salt)
         try:
-            async with asyncio.timeout(_CENSUS_S):
-                census: ReplicaStatus = await reply
+            async with asyncio.timeout(_STATUS_S):
+                status: ReplicaStatus = await reply
         except Exception:  # Ray, gRPC and the replica each have their own.
             reply.cancel()
             return None
-        self._journal.add(census.records)
-        return census
+        self._journal.add(status.records)
+        return status
 
 
 def _is_cancelled() -> bool:

@@ -1,4 +1,4 @@
-"""Runs the server's routes on a parcel, and gives their reply as frames."""
+"""Runs the server's routes on a forwarded request, and gives their reply as frames."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -9,10 +9,10 @@ from firstword.cluster.messages import HEARTBEAT_S, ForwardedRequest, Frame
 from firstword.serving.server.delivery import KEEP_ALIVE
 
 
-async def frames(app: ASGIApp, parcel: ForwardedRequest) -> AsyncGenerator[Frame]:
+async def frames(app: ASGIApp, forwarded: ForwardedRequest) -> AsyncGenerator[Frame]:
     """Closing it is a hang-up."""
     frame, ready = Frame(), asyncio.Event()
-    unread = [{"type": "http.request", "body": parcel.body}]
+    unread = [{"type": "http.request", "body": forwarded.body}]
 
     async def receive() -> Message:
         if unread:
@@ -32,11 +32,11 @@ async def frames(app: ASGIApp, parcel: ForwardedRequest) -> AsyncGenerator[Frame
 
     scope = {
         "type": "http",
-        "method": parcel.method,
-        "path": parcel.path,
-        "query_string": parcel.query,
-        "headers": parcel.headers,
-        "state": {"tenant": parcel.tenant},
+        "method": forwarded.method,
+        "path": forwarded.path,
+        "query_string": forwarded.query,
+        "headers": forwarded.headers,
+        "state": {"tenant": forwarded.tenant},
     }
     answering = asyncio.ensure_future(app(scope, receive, send))
     answering.add_done_callback(lambda _: ready.set())

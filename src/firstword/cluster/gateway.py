@@ -29,11 +29,11 @@ from firstword.records.summary import Target
 from firstword.serving.server.bodies import read_content
 from firstword.serving.server.delivery import json_response
 from firstword.serving.server.live import summarize
-from firstword.serving.server.refusals import refuse
+from firstword.serving.server.routes import refuse
 from firstword.tools.web.routes import page_routes
 from firstword.units import parse_duration_s
 
-_INLINE_BODY_BYTES = 64_000  # Outlined in about a millisecond.
+_INLINE_BODY_BYTES = 64_000  # Hashed in about a millisecond.
 _SILENCE_S = 4 * HEARTBEAT_S
 _HEALTH_SILENCE_S = 2.0
 _HANG_UP_S = 0.5  # By then a replica has heard of one, and has ended its step.
@@ -44,7 +44,7 @@ _SECRET_HEADERS = (b"authorization", b"x-api-key", b"cookie")
 class Gateway:
     def __init__(self, plan: FleetConfig, fleet: Fleet, journal: Journal) -> None:
         self._fleet, self._journal = fleet, journal
-        self._outliner, self._roster = PrefixHasher(plan.warm), RoutingTable()
+        self._hasher, self._table = PrefixHasher(plan.warm), RoutingTable()
         self._totals = Totals(plan.settings.model)
         self._fetching: asyncio.Task[None] | None = None
         routes = [
@@ -59,7 +59,7 @@ class Gateway:
 
     async def _forward(self, request: Request) -> Response:
         arrival_s, attempts = time(), count()
-        parcel = ForwardedRequest(
+        forwarded = ForwardedRequest(
             method=request.method,
             path=f"/{request.path_params['path']}",
             query=request.scope["query_string"],
@@ -67,34 +67,34 @@ class Gateway:
             body=await read_content(request),
             tenant=request.state.tenant,
         )
-        outlining = partial(self._outliner.of_request, parcel.path, parcel.body, parcel.tenant)
-        small = len(parcel.body) <= _INLINE_BODY_BYTES
-        outline = outlining() if small else await asyncio.to_thread(outlining)
-        ticket = EarliestTicket(self._roster, outline)
+        hashing = partial(self._hasher.of_request, forwarded.path, forwarded.body, forwarded.tenant)
+        small = len(forwarded.body) <= _INLINE_BODY_BYTES
+        hashes = hashing() if small else await asyncio.to_thread(hashing)
+        ticket = EarliestTicket(self._table, hashes)
 
         def ask() -> AsyncGenerator[Frame]:
             self._totals.retries += next(attempts) > 0
-            return self._fleet.ask(ticket, parcel)
+            return self._fleet.ask(ticket, forwarded)
 
         def ended(outcome: Outcome) -> None:
             if outcome is Outcome.CANCELLED:
                 self._fetching = self._fetching or asyncio.create_task(self._fetch_records())
-            elif outline.tokens:
+            elif hashes.tokens:
                 self._totals.lost_replies += 1
                 record = RequestRecord(arrival_s=round(arrival_s, 4), outcome=outcome)
-                self._journal.add([(parcel.tenant, record)])
+                self._journal.add([(forwarded.tenant, record)])
 
-        silence_s = _HEALTH_SILENCE_S if parcel.path == "/health" else _SILENCE_S
-        return Relay(parcel.path, ask, silence_s, ended)
+        silence_s = _HEALTH_SILENCE_S if forwarded.path == "/health" else _SILENCE_S
+        return Relay(forwarded.path, ask, silence_s, ended)
 
     async def _fetch_records(self) -> None:
         """The record of a hang-up has no reply to travel with."""
         await asyncio.sleep(_HANG_UP_S)
         self._fetching = None
-        await self._fleet.census()
+        await self._fleet.statuses()
 
     async def _metrics(self, _: Request) -> Response:
-        totals = self._totals.render(await self._fleet.census())
+        totals = self._totals.render(await self._fleet.statuses())
         return Response(totals, media_type=CONTENT_TYPE_LATEST)
 
     async def _live(self, request: Request) -> Response:
@@ -102,7 +102,7 @@ class Gateway:
             window_s = parse_duration_s(request.query_params.get("window", "5m"))
         except FirstwordError as error:
             raise InvalidRequest(str(error)) from None
-        if not (views := [census.live for census in await self._fleet.census()]):
+        if not (views := [status.live for status in await self._fleet.statuses()]):
             raise EngineStopped("No replica is ready.")
         tenant = request.state.tenant
         own = [record for partition, record in self._journal.recent if partition.startswith(tenant)]

@@ -1,67 +1,45 @@
 """Brings the records of every replica to one log, and to the Live page."""
 
-import hmac
-import logging
-import secrets
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 
 from firstword.cluster.messages import Records
-from firstword.errors import FirstwordError
-from firstword.records.record import Outcome, Prefix, RecordWriter, RequestRecord
-from firstword.serving.server.exchange import Choice
+from firstword.records.record import RequestRecord
+from firstword.serving.server.records import RECENT_RECORDS, with_prefix
+from firstword.serving.server.request_log import RequestLog
 
-_MOST_KEPT = 2000
+_Unhashed = tuple[RequestRecord, Sequence[int], str]
 
 
-class Outbox:
+class PendingRecords:
     """A replica's stand-in for a log. Its records leave with the next reply to end."""
 
     def __init__(self) -> None:
-        self._waiting: deque[tuple[RequestRecord, Choice]] = deque(maxlen=_MOST_KEPT)
+        self._waiting: deque[_Unhashed] = deque(maxlen=RECENT_RECORDS)
 
-    def add(self, record: RequestRecord, choice: Choice) -> None:
-        self._waiting.append((record, choice))
+    def add(self, record: RequestRecord, prompt: Sequence[int], partition: str) -> None:
+        self._waiting.append((record, prompt, partition))
 
     def take(self, salt: bytes | None) -> Records:
         """With one salt for all replicas, the log shows a prefix that they share as one."""
-        taken = []
-        while self._waiting:
-            record, choice = self._waiting.popleft()
-            partition = choice.job.partition
-            if salt and record.outcome is not Outcome.INVALID:
-                own_salt = hmac.digest(salt, ascii(partition).encode(), "sha256")
-                record = replace(record, prefix=Prefix.of(choice.prompt_tokens, own_salt))
-            taken.append((partition, record))
-        return taken
+        waiting = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        return [
+            (partition, with_prefix(record, prompt, partition, salt) if salt else record)
+            for record, prompt, partition in waiting
+        ]
 
 
 class Journal:
     def __init__(self, path: Path | None) -> None:
-        self.recent: deque[tuple[str, RequestRecord]] = deque(maxlen=_MOST_KEPT)
-        self.salt = secrets.token_bytes(32) if path else None
-        self._file = RecordWriter(path) if path else None
-        self._writer = ThreadPoolExecutor(1, "request-log")
-        self._failing = False
+        self.recent: deque[tuple[str, RequestRecord]] = deque(maxlen=RECENT_RECORDS)
+        self._log = RequestLog(path)
+        self.salt = self._log.secret if path else None
 
     def add(self, records: Records) -> None:
         self.recent += records
-        if self._file:
-            for _, record in records:
-                self._writer.submit(self._write, self._file, record)
+        for _, record in records if self.salt else ():
+            self._log.add_hashed(record)
 
     def close(self) -> None:
-        self._writer.shutdown()
-        if self._file:
-            self._file.close()
-
-    def _write(self, file: RecordWriter, record: RequestRecord) -> None:
-        try:
-            file.write(record)
-            self._failing = False
-        except FirstwordError as error:
-            if not self._failing:
-                logging.getLogger(__name__).warning("%s", error)
-            self._failing = True
+        self._log.close()

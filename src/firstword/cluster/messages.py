@@ -26,8 +26,8 @@ class ForwardedRequest:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Report:
-    """How a replica stands. Reports come by two ways, and so not in order."""
+class LoadReport:
+    """A replica's load. Reports come with replies and from Ray, so `number` puts them in order."""
 
     number: int
     backlog_s: float
@@ -50,13 +50,13 @@ class Frame:
     headers: Headers = ()
     body: bytes = b""  # Of a stream, whole events.
     last: bool = False
-    report: Report | None = None
+    report: LoadReport | None = None
     records: Records = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ReplicaStatus:
-    """One replica's answer when all are asked."""
+    """What a replica says of itself, for the fleet's metrics and Live page."""
 
     replica: str
     description: Sequence[str]

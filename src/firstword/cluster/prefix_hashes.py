@@ -6,7 +6,7 @@ It works on bytes. Tokenizing would take longer than the whole hop, and the repl
 import hashlib
 import secrets
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -14,24 +14,16 @@ from pydantic_core import to_json
 
 from firstword.errors import InvalidRequest
 from firstword.serving.engine.job import Prompt
-from firstword.serving.server.anthropic.request import MessagesRequest
 from firstword.serving.server.bodies import parse_body
-from firstword.serving.server.openai.chat import ChatRequest
-from firstword.serving.server.openai.completions import CompletionRequest
-from firstword.serving.server.openai.responses.request import ResponsesRequest
+from firstword.serving.server.options import GenerationOptions
+from firstword.serving.server.routes import ROUTES
 from firstword.serving.text.chat import Conversation
 
 _TOKEN_BYTES = 4  # True of token ids, and near enough of text.
 _PIECE_BYTES = 32
 _MOST_PIECES = 2**15  # Prompts that agree for a megabyte belong together whatever follows.
 
-_Generating = ChatRequest | CompletionRequest | ResponsesRequest | MessagesRequest
-_KINDS: Mapping[str, type[_Generating]] = {
-    "/v1/chat/completions": ChatRequest,
-    "/v1/completions": CompletionRequest,
-    "/v1/responses": ResponsesRequest,
-    "/v1/messages": MessagesRequest,
-}
+_KINDS = {r.path: r.body for r in ROUTES if r.body and issubclass(r.body, GenerationOptions)}
 
 
 @dataclass(slots=True)
@@ -57,50 +49,46 @@ class PrefixHasher:
         with suppress(InvalidRequest, OverflowError):
             if kind := _KINDS.get(path):
                 body = parse_body(content, kind)
-                first, *others = _prompts(body)
-                outline = self.of_prompt(first, tenant + body.cache_salt, body.prompt_cache_key)
-                outline.tokens += sum(len(_bytes_of(other)) for other in others) // _TOKEN_BYTES
-                return outline
+                first, *others = body.prompts()
+                hashes = self.of_prompt(first, tenant + body.cache_salt, body.prompt_cache_key)
+                hashes.tokens += sum(len(_bytes_of(other)) for other in others) // _TOKEN_BYTES
+                return hashes
         return PrefixHashes()
 
     def of_prompt(
         self, prompt: Prompt, partition: str, cache_key: str | None = None
     ) -> PrefixHashes:
-        outline, within = self._cut(prompt), self._digest(partition)
-        for digest, end in zip(outline.digests, outline.ends, strict=True):
+        hashes, within = self._cut(prompt), self._digest(partition)
+        for digest, end in zip(hashes.digests, hashes.ends, strict=True):
             if digest not in self._pinned:
                 break
-            outline.pinned_tokens = end
-        outline.digests = [within + digest for digest in outline.digests]
-        outline.cache_key = within + self._digest(cache_key) if cache_key else None
-        return outline
+            hashes.pinned_tokens = end
+        hashes.digests = [within + digest for digest in hashes.digests]
+        hashes.cache_key = within + self._digest(cache_key) if cache_key else None
+        return hashes
 
     def _cut(self, prompt: Prompt) -> PrefixHashes:
-        outline, state, size_bytes = (
+        hashes, state, size_bytes = (
             PrefixHashes(),
             hashlib.blake2b(key=self._key, digest_size=8),
             0,
         )
         for part, is_reply in _parts(prompt):
-            if is_reply and outline.ends:  # Whoever read up to here went on to write it.
+            if is_reply and hashes.ends:  # The replica that has the prompt also has the reply.
                 state.update(part)
-                outline.ends[-1] = (size_bytes + len(part)) // _TOKEN_BYTES
+                hashes.ends[-1] = (size_bytes + len(part)) // _TOKEN_BYTES
             else:
-                room_bytes = (_MOST_PIECES - len(outline.ends)) * _PIECE_BYTES
+                room_bytes = (_MOST_PIECES - len(hashes.ends)) * _PIECE_BYTES
                 for start in range(0, min(len(part), room_bytes), _PIECE_BYTES):
                     state.update(piece := part[start : start + _PIECE_BYTES])
-                    outline.digests.append(state.digest())
-                    outline.ends.append((size_bytes + start + len(piece)) // _TOKEN_BYTES)
+                    hashes.digests.append(state.digest())
+                    hashes.ends.append((size_bytes + start + len(piece)) // _TOKEN_BYTES)
             size_bytes += len(part)
-        outline.tokens = size_bytes // _TOKEN_BYTES
-        return outline
+        hashes.tokens = size_bytes // _TOKEN_BYTES
+        return hashes
 
     def _digest(self, text: str) -> bytes:
         return hashlib.blake2b(text.encode(), key=self._key, digest_size=8).digest()
-
-
-def _prompts(body: _Generating) -> Sequence[Prompt]:
-    return body.prompts() if isinstance(body, CompletionRequest) else [body.conversation()]
 
 
 def _parts(prompt: Prompt) -> Iterator[tuple[bytes, bool]]:

@@ -9,12 +9,13 @@ from pydantic_core import from_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from firstword.cluster.endings import error_event
 from firstword.cluster.messages import Frame, Headers
 from firstword.errors import EngineStopped
 from firstword.records.record import Outcome
 from firstword.serving.server import delivery
-from firstword.serving.server.refusals import Refusal
+from firstword.serving.server.bodies import Json
+from firstword.serving.server.refusals import ErrorFormat, Refusal
+from firstword.serving.server.routes import error_format
 
 # A request that brings a replica down must not go on to bring down all the others.
 ATTEMPTS = 3
@@ -97,7 +98,11 @@ class Relay(Response):
             await self._write(frame.body, last=frame.last)
 
     async def _break_off(self, refusal: Refusal) -> None:
-        await self._write(error_event(self._path, refusal, self._first, self._latest), last=True)
+        errors, response, number = error_format(self._path), None, 0
+        if errors is ErrorFormat.RESPONSES and self._first:
+            response = _events(self._first)[0]["response"]
+            number = _events(self._latest)[-1]["sequence_number"] + 1
+        await self._write(refusal.event(errors, response, number), last=True)
 
     async def _write(self, body: bytes, *, last: bool = False) -> None:
         self._sent_s, self._finished = monotonic(), last
@@ -120,3 +125,8 @@ class Relay(Response):
             pass
         if not self._finished:
             relaying.cancel()
+
+
+def _events(sent: bytes) -> list[Json]:
+    lines = sent.split(b"\n")
+    return [from_json(line.removeprefix(b"data: ")) for line in lines if line.startswith(b"data: ")]

@@ -15,16 +15,14 @@ from starlette.types import ASGIApp
 from firstword import machine
 from firstword.cluster.confinement import listen_only_where_the_node_does
 from firstword.cluster.framing import frames
-from firstword.cluster.journal import Outbox
-from firstword.cluster.messages import ForwardedRequest, Frame, ReplicaStatus, Report
+from firstword.cluster.journal import PendingRecords
+from firstword.cluster.messages import ForwardedRequest, Frame, LoadReport, ReplicaStatus
 from firstword.cluster.nodes import cpus_by_node
 from firstword.cluster.plan import FleetConfig, share_of_node
 from firstword.serving.assembly import build_runtime
-from firstword.serving.scheduling.routing import backlog_s
 from firstword.serving.server.access import Access
 from firstword.serving.server.app import create_app
 from firstword.serving.server.live import Live
-from firstword.serving.server.metrics import Metrics
 from firstword.serving.server.service import Service
 from firstword.settings import Settings
 from firstword.tools.web.routes import page_routes
@@ -42,36 +40,36 @@ class Replica:
 
     async def __init__(self, plan: FleetConfig) -> None:  # type: ignore[misc]
         listen_only_where_the_node_does()
-        self._held, self._numbers, self._outbox = ExitStack(), count(), Outbox()
+        self._held, self._numbers, self._records = ExitStack(), count(), PendingRecords()
         await asyncio.to_thread(self._load, plan)
         sys.setswitchinterval(0.0005)  # How long the engine may wait for the GIL after a step.
 
     async def answer(
-        self, _: None, parcel: ForwardedRequest, salt: bytes | None
+        self, _: None, forwarded: ForwardedRequest, salt: bytes | None
     ) -> AsyncIterator[Frame]:
         """`salt` is that of the gateway's log, if it keeps one."""
-        async with aclosing(frames(self._app, parcel)) as reply:
+        async with aclosing(frames(self._app, forwarded)) as reply:
             sent = 0
             async for frame in reply:
                 await self.check_health()  # A gateway tries elsewhere, or words the error.
                 if sent < 2 or frame.last:  # Taken, first token, ended: the backlog has changed.
                     frame.report = self._report()
                 if frame.last:
-                    frame.records = self._outbox.take(salt)
+                    frame.records = self._records.take(salt)
                 sent += 1
                 yield frame
 
-    async def census(self, _: None, salt: bytes | None) -> ReplicaStatus:
+    async def status(self, _: None, salt: bytes | None) -> ReplicaStatus:
         return ReplicaStatus(
             replica=serve.get_replica_context().replica_id.unique_id,
             description=self._description,
             metrics=self._metrics.render().decode(),
             live=Live(self._runtime, ()).snapshot(1, ""),
-            records=self._outbox.take(salt),
+            records=self._records.take(salt),
         )
 
     async def check_health(self) -> None:
-        if stopped := self._runtime.loop.stopped:
+        if stopped := self._runtime.driver.stopped:
             raise stopped
 
     async def record_routing_stats(self) -> dict[str, Any]:
@@ -87,21 +85,17 @@ class Replica:
         self._runtime = runtime = build_runtime(settings)
         self._held.callback(runtime.close)
         pinned = [f"Pinned a prompt of {runtime.pin(prompt)} tokens." for prompt in plan.warm]
-        self._metrics = Metrics(settings.model, runtime.loop.scheduler)
-        service = Service(
-            runtime,
-            self._metrics,
-            self._outbox,
-            hint_across_callers=plan.share_miss_hints or plan.access.private,
-        )
+        hints = plan.share_miss_hints or plan.access.private
+        service = Service(runtime, self._records.add, hint_across_callers=hints)
+        self._metrics, processor = service.metrics, runtime.processor
         self._app = create_app(
             service, _Vouched(plan.access.key_digests), page_routes(Live(runtime, ()))
         )
         report = self._report()
         self._description = [
-            f"{runtime.checkpoint.name}: {runtime.description}",
+            f"{processor.checkpoint.name}: {runtime.description}",
             f"Each replica reads about {1 / report.cost.token_s:,.0f} tokens a second. The context "
-            f"holds {runtime.context_tokens:,} tokens, and each cache {report.cache_tokens:,}.",
+            f"holds {processor.context_tokens:,} tokens, and each cache {report.cache_tokens:,}.",
             *runtime.notes,
             *pinned,
         ]
@@ -114,11 +108,11 @@ class Replica:
         replicas = max(1, min(plan.size.most, cores // threads))
         return share_of_node(settings, replicas, machine.available_memory_bytes(), self._held)
 
-    def _report(self) -> Report:
-        scheduler = self._runtime.loop.scheduler
-        return Report(
+    def _report(self) -> LoadReport:
+        stats = self._runtime.driver.stats
+        return LoadReport(
             number=next(self._numbers),
-            backlog_s=backlog_s(scheduler),
-            cost=scheduler.cost,
-            cache_tokens=scheduler.cache.pages * scheduler.cache.page_tokens,
+            backlog_s=stats.backlog_s,
+            cost=stats.cost,
+            cache_tokens=stats.cache_tokens,
         )

@@ -9,15 +9,15 @@ from itertools import pairwise
 from operator import attrgetter
 from typing import Any
 
-from firstword.cluster.messages import Report
+from firstword.cluster.messages import LoadReport
 from firstword.cluster.prefix_hashes import PrefixHashes
 from firstword.serving.scheduling.cost import CostModel
 from firstword.serving.scheduling.routing import Offer, earliest
 
-# Like machines measure themselves this far apart. Believing them would send every new prefix to
-# the one that seems quicker, and leave the other's cache empty.
+# Identical machines calibrate up to this ratio apart. Taking that at its word would send every new
+# prefix to the one that seems quicker, and leave the other's cache empty.
 _SAME_SPEED_RATIO = 1.5
-# One that warmed up on a busy node thinks itself slow, and needs work to learn better.
+# A replica that calibrated on a busy node reports too slow a speed until it has run this much.
 _PROVING_TOKENS = 4096
 
 Reports = Mapping[str, dict[str, Any]]  # By replica, as Ray Serve last passed them on.
@@ -28,47 +28,47 @@ class Booking:
     """A request on its way to a replica, whose reports do not count it yet."""
 
     replica: str
-    outline: PrefixHashes
-    reading_s: float
+    hashes: PrefixHashes
+    prefill_s: float
 
 
 @dataclass(slots=True)
 class _Replica:
-    report: Report
+    report: LoadReport
     bookings: set[Booking] = field(default_factory=set)
     # The tokens behind each digest, the least recently used first, as its cache evicts them.
     pieces: OrderedDict[bytes, int] = field(default_factory=OrderedDict)
     filled_tokens: int = 0
 
-    def hear(self, report: Report) -> None:
+    def hear(self, report: LoadReport) -> None:
         self.report = max(self.report, report, key=attrgetter("number"))
 
-    def offer(self, outline: PrefixHashes, usual: CostModel) -> Offer:
+    def offer(self, hashes: PrefixHashes, usual: CostModel) -> Offer:
         cost = self.report.cost
         alike = 1 / _SAME_SPEED_RATIO < cost.token_s / usual.token_s < _SAME_SPEED_RATIO
         if alike or self.filled_tokens < _PROVING_TOKENS:
             cost = usual
-        backlog_s = self.report.backlog_s + sum(booking.reading_s for booking in self.bookings)
-        return Offer(backlog_s, self._cached_tokens(outline), cost)
+        backlog_s = self.report.backlog_s + sum(booking.prefill_s for booking in self.bookings)
+        return Offer(backlog_s, self._cached_tokens(hashes), cost)
 
-    def remember(self, outline: PrefixHashes) -> None:
+    def remember(self, hashes: PrefixHashes) -> None:
         """Later pieces go in first, so that none outlasts those before it."""
-        sizes = [end - start for start, end in pairwise([0, *outline.ends])]
-        pieces = [(outline.cache_key, 1)] if outline.cache_key else []
-        for digest, tokens in reversed([*zip(outline.digests, sizes, strict=True), *pieces]):
+        sizes = [end - start for start, end in pairwise([0, *hashes.ends])]
+        pieces = [(hashes.cache_key, 1)] if hashes.cache_key else []
+        for digest, tokens in reversed([*zip(hashes.digests, sizes, strict=True), *pieces]):
             self.filled_tokens += tokens - self.pieces.pop(digest, 0)
             self.pieces[digest] = tokens
         while self.filled_tokens > self.report.cache_tokens:
             self.filled_tokens -= self.pieces.popitem(last=False)[1]
 
-    def _cached_tokens(self, outline: PrefixHashes) -> int:
+    def _cached_tokens(self, hashes: PrefixHashes) -> int:
         def lacks(index: int) -> bool:
-            digest = outline.digests[index]
-            coming = (booking.outline.digests[index : index + 1] for booking in self.bookings)
+            digest = hashes.digests[index]
+            coming = (booking.hashes.digests[index : index + 1] for booking in self.bookings)
             return digest not in self.pieces and [digest] not in coming
 
-        held = bisect_left(range(len(outline.digests)), True, key=lacks)
-        return max(outline.pinned_tokens, outline.ends[held - 1] if held else 0)
+        held = bisect_left(range(len(hashes.digests)), True, key=lacks)
+        return max(hashes.pinned_tokens, hashes.ends[held - 1] if held else 0)
 
 
 class RoutingTable:
@@ -78,22 +78,20 @@ class RoutingTable:
         self._replicas: dict[str, _Replica] = {}  # The longest unused first.
         self._lock = threading.Lock()
 
-    def book(
-        self, outline: PrefixHashes, reports: Reports, failed: Collection[str] = ()
-    ) -> Booking:
+    def book(self, hashes: PrefixHashes, reports: Reports, failed: Collection[str] = ()) -> Booking:
         """Chooses among those that `reports` names, but for some that have failed it."""
         with self._lock:
             self._update(reports)
             replicas = self._replicas
             names = [name for name in replicas if name not in failed]
-            names.sort(key=lambda name: outline.cache_key not in replicas[name].pieces)
+            names.sort(key=lambda name: hashes.cache_key not in replicas[name].pieces)
             usual = _median([replica.report.cost for replica in replicas.values()])
-            offers = [replicas[name].offer(outline, usual) for name in names]
-            index = earliest(outline.tokens, offers)
+            offers = [replicas[name].offer(hashes, usual) for name in names]
+            index = earliest(hashes.tokens, offers)
             name, offer = names[index], offers[index]
-            reading_s = offer.cost.reading_s(offer.cached_tokens, outline.tokens)
-            replicas[name].bookings.add(booking := Booking(name, outline, reading_s))
-            if outline.tokens:
+            prefill_s = offer.cost.prefill_s(offer.cached_tokens, hashes.tokens)
+            replicas[name].bookings.add(booking := Booking(name, hashes, prefill_s))
+            if hashes.tokens:
                 replicas[name] = replicas.pop(name)
             return booking
 
@@ -104,9 +102,9 @@ class RoutingTable:
             if replica and booking in replica.bookings:
                 replica.bookings.remove(booking)
                 if taken:
-                    replica.remember(booking.outline)
+                    replica.remember(booking.hashes)
 
-    def hear(self, name: str, report: Report) -> None:
+    def hear(self, name: str, report: LoadReport) -> None:
         with self._lock:
             if replica := self._replicas.get(name):
                 replica.hear(report)
@@ -115,8 +113,8 @@ class RoutingTable:
         known = {name: replica for name, replica in self._replicas.items() if name in reports}
         for name, replica in known.items():
             if reports[name]["number"] > replica.report.number:
-                replica.hear(Report.from_json(reports[name]))
-        new = {n: _Replica(Report.from_json(r)) for n, r in reports.items() if n not in known}
+                replica.hear(LoadReport.from_json(reports[name]))
+        new = {n: _Replica(LoadReport.from_json(r)) for n, r in reports.items() if n not in known}
         self._replicas = new | known
 
 

@@ -6,7 +6,7 @@ Ray Serve builds the router itself, and a call's arguments are all that a gatewa
 from abc import ABC, abstractmethod
 from typing import Any
 
-from firstword.cluster.messages import Report
+from firstword.cluster.messages import LoadReport
 from firstword.cluster.prefix_hashes import PrefixHashes
 from firstword.cluster.routing_table import Booking, Reports, RoutingTable
 
@@ -24,8 +24,8 @@ class Ticket(ABC):
 class EarliestTicket(Ticket):
     """To the replica with the earliest first token."""
 
-    def __init__(self, roster: RoutingTable, outline: PrefixHashes) -> None:
-        self._roster, self._outline = roster, outline
+    def __init__(self, table: RoutingTable, hashes: PrefixHashes) -> None:
+        self._table, self._hashes = table, hashes
         self._booking: Booking | None = None
         self._tried: set[str] = set()
 
@@ -33,17 +33,17 @@ class EarliestTicket(Ticket):
         self.settle(taken=False)
         if self._tried.issuperset(reports):
             self._tried.clear()
-        self._booking = self._roster.book(self._outline, reports, self._tried)
+        self._booking = self._table.book(self._hashes, reports, self._tried)
         self._tried.add(self._booking.replica)
         return self._booking.replica
 
     def settle(self, *, taken: bool) -> None:
         if self._booking:
-            self._roster.settle(self._booking, taken=taken)
+            self._table.settle(self._booking, taken=taken)
 
-    def hear(self, report: Report) -> None:
+    def hear(self, report: LoadReport) -> None:
         if self._booking:
-            self._roster.hear(self._booking.replica, report)
+            self._table.hear(self._booking.replica, report)
 
 
 class RoundTicket(Ticket):

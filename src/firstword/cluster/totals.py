@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from firstword.cluster.messages import ReplicaStatus
 
 _Series = tuple[str, str, tuple[tuple[str, str], ...]]  # Its family, its name and its labels.
-_REMEMBERED_REPLICAS = 1024  # One that misses a census must not be counted anew at the next.
+_REMEMBERED_REPLICAS = 1024  # One that misses one scrape must not be counted anew at the next.
 
 
 class Totals(Collector):
@@ -23,13 +23,13 @@ class Totals(Collector):
         self._values: dict[_Series, float] = {}
         self._counted: dict[str, dict[_Series, float]] = {}  # By replica, the latest last.
 
-    def render(self, censuses: Sequence[ReplicaStatus]) -> bytes:
-        self._replicas = len(censuses)
+    def render(self, statuses: Sequence[ReplicaStatus]) -> bytes:
+        self._replicas = len(statuses)
         for series in self._values:
             if self._families[series[0]].type == "gauge":
                 self._values[series] = 0
-        for census in censuses:
-            self._add(census)
+        for status in statuses:
+            self._add(status)
         for gone in list(self._counted)[:-_REMEMBERED_REPLICAS]:
             del self._counted[gone]
         return generate_latest(self)
@@ -48,9 +48,9 @@ class Totals(Collector):
             own.add_metric([self._model], value)
             yield own
 
-    def _add(self, census: ReplicaStatus) -> None:
-        counted = self._counted[census.replica] = self._counted.pop(census.replica, {})
-        for family in text_string_to_metric_families(census.metrics):
+    def _add(self, status: ReplicaStatus) -> None:
+        counted = self._counted[status.replica] = self._counted.pop(status.replica, {})
+        for family in text_string_to_metric_families(status.metrics):
             if family.name.endswith("_created"):
                 continue
             self._families[family.name] = family

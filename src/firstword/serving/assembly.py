@@ -17,16 +17,17 @@ from firstword.serving.backends.cpu.packed_file import PackedFile
 from firstword.serving.backends.cpu.sizing import size_cache
 from firstword.serving.backends.cpu.store import load_packed
 from firstword.serving.engine.calibration import calibrate
-from firstword.serving.engine.disk_cache import DiskCache
-from firstword.serving.engine.driver import Loop
+from firstword.serving.engine.core import EngineCore
+from firstword.serving.engine.driver import Driver
 from firstword.serving.engine.page_files import PageFiles
-from firstword.serving.engine.rules import Rules
+from firstword.serving.engine.processor import Processor
 from firstword.serving.engine.runtime import Runtime
 from firstword.serving.engine.speculation.drafter import Drafter
 from firstword.serving.engine.speculation.lookup import LookupDrafter
 from firstword.serving.engine.speculation.small_model import SmallModelDrafter, check_vocabularies
 from firstword.serving.models.checkpoint import Checkpoint
 from firstword.serving.models.loading import load_checkpoint
+from firstword.serving.scheduling.cache import PrefixCache
 from firstword.serving.scheduling.request import Targets
 from firstword.serving.text.chat import ChatTemplate, Conversation
 from firstword.serving.text.vocabulary import Vocabulary
@@ -71,16 +72,18 @@ def build_runtime(settings: Settings, report: Report = lambda _: None) -> Runtim
         tokens = min(m.checkpoint.architecture.vocabulary_size for m in models)
         drafter = SmallModelDrafter(drafting, calibrate(drafting), tokens)
         drafters = [LookupDrafter(rival=drafter.rate), drafter]
-    rules = Rules.of(settings)
-    scheduler = rules.scheduler(backend.pages, backend.page_tokens, calibrate(backend))
-    return Runtime(
+    cache = PrefixCache(backend.pages, backend.page_tokens)
+    core = EngineCore(settings, cache, calibrate(backend), drafters)
+    processor = Processor(
         checkpoint=model.checkpoint,
         vocabulary=model.vocabulary,
         template=model.template,
-        loop=Loop(scheduler, backend, _disk_cache(settings, backend), drafters, rules.speculates),
         context_tokens=started.context_tokens,
+    )
+    return Runtime(
+        processor=processor,
+        driver=Driver(core, backend, _page_files(settings, backend)),
         targets=Targets(settings.ttft_s, settings.tpot_s),
-        description=backend.description,
         notes=started.notes,
     )
 
@@ -152,10 +155,8 @@ def _memory_notes(model: _Model, packed: PackedFile) -> Iterator[str]:
         )
 
 
-def _disk_cache(settings: Settings, backend: Backend) -> DiskCache | None:
-    if settings.cache_dir is None:
+def _page_files(settings: Settings, backend: Backend) -> PageFiles | None:
+    folder, limit_bytes = settings.cache_dir, settings.cache_dir_bytes
+    if folder is None:
         return None
-    files = PageFiles(
-        settings.cache_dir, settings.cache_dir_bytes, backend.fingerprint, backend.page_bytes
-    )
-    return DiskCache(files, backend)
+    return PageFiles(folder, limit_bytes, backend.fingerprint, backend.page_bytes)

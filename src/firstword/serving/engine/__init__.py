@@ -1,1 +1,5 @@
-"""The one loop that joins a scheduler to a backend, and what goes into it and comes out."""
+"""Turns jobs into replies.
+
+job   -> processor (template, tokens, grammar) -> driver's inbox -> core -> backend
+delta <- output (text, reasoning, tool calls)  <- driver's outbox <-
+"""

@@ -1,178 +1,219 @@
-"""The engine's thread: plan a step, run it, hand out its tokens."""
+"""Drives the core in real time, on a thread of its own.
+
+Callers post to its inbox, which it reads between steps, and watch the snapshot in `stats`. None of
+them ever waits for the engine's work.
+"""
 
 import logging
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from queue import SimpleQueue
 from time import perf_counter
 
-from firstword.errors import EngineStopped
+from firstword.errors import EngineStopped, Overloaded
 from firstword.serving.backends import Backend
+from firstword.serving.engine.core import EngineCore
 from firstword.serving.engine.disk_cache import DiskCache
-from firstword.serving.engine.job import Delta
+from firstword.serving.engine.grammars import GrammarPool
+from firstword.serving.engine.job import Delta, Listener
 from firstword.serving.engine.output import OutputProcessor
-from firstword.serving.engine.prefetch import Guesses
-from firstword.serving.engine.rules import Rules
-from firstword.serving.engine.speculation.drafter import Drafter
-from firstword.serving.engine.speculation.speculator import Speculator
-from firstword.serving.scheduling.request import Request
-from firstword.serving.scheduling.scheduler import Progress, Scheduler
-from firstword.serving.scheduling.step import Step
+from firstword.serving.engine.page_files import PageFiles
+from firstword.serving.scheduling.request import Purpose, Request
+from firstword.serving.scheduling.scheduler import Progress
 from firstword.serving.scheduling.task import Finish, Task
+from firstword.settings import Settings
 
 
-class Loop:
-    """Its public methods are for any thread. Its own holds the lock, except while models run."""
+@dataclass(slots=True, eq=False)
+class Submission:
+    """Requests that are admitted together. Each ends in one last delta, refused or not."""
+
+    requests: Sequence[Request]
+    outputs: Sequence[OutputProcessor]
+    listener: Listener
+    compiled: Future[None] | None = None  # Their grammar, if they have one.
+    # Done once they are queued and their grammar is compiled, or with the reason why not.
+    admitted: Future[None] = field(default_factory=Future)
+    tasks: Sequence[Task] = ()  # Only for the engine's thread.
+
+
+class Driver:
+    """Its public methods are for any thread, and return at once."""
 
     def __init__(
         self,
-        scheduler: Scheduler,
+        core: EngineCore,
         backend: Backend,
-        disk: DiskCache | None = None,
-        drafters: Sequence[Drafter] = (),
-        speculates: bool = True,
+        page_files: PageFiles | None = None,
+        clock: Callable[[], float] = perf_counter,
     ) -> None:
-        self.scheduler = scheduler
+        self.backend, self.stats = backend, core.stats()
         self.stopped: EngineStopped | None = None
-        self.backend, self._disk = backend, disk
-        self._speculator = Speculator(scheduler, drafters)
-        self._speculates = speculates
-        self._guesses = Guesses(scheduler)
-        self._lock = threading.Condition()
-        self._replies: dict[int, OutputProcessor] = {}
-        self._ending: list[tuple[Task, Finish | None]] = []
-        self._reading_ahead: dict[tuple[str, str], Task] = {}
+        self.grammars = GrammarPool(self._wake)
+        self._core, self._clock = core, clock
+        self._disk = page_files and DiskCache(page_files, backend, core.scheduler.cache, self._wake)
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._outbox: deque[Callable[[], None]] = deque()
+        self._running: dict[Task, tuple[Submission, OutputProcessor]] = {}
+        self._interrupt = threading.Event()
+        self._door = threading.Lock()  # Nothing is submitted after the inbox was last read.
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
-    def submit(
-        self, request: Request, reply: OutputProcessor, cache_key: str | None = None
-    ) -> Task:
-        with self._lock:
+    def submit(self, submission: Submission) -> None:
+        submission.admitted.set_running_or_notify_cancel()  # Only `cancel` ends a submission.
+        with self._door:
             if self.stopped:
                 raise self.stopped
-            task = self.scheduler.add(request, perf_counter())
-            self._replies[task.id] = reply
-            if cache_key is not None:
-                self._replace_read_ahead((request.partition, cache_key), task)
-            if self._disk:
-                self._disk.look_for(task)
-            if not task.background:
-                self.backend.set_interrupt(True)
-            self._lock.notify()
-            return task
+            self._inbox.put(partial(self._admit, submission))
+        if submission.requests[0].purpose is not Purpose.READ_AHEAD:
+            self._interrupt.set()
+            self.backend.set_interrupt(True)
 
-    def submit_guess(self, request: Request, reply: OutputProcessor) -> None:
-        """A read-ahead that nobody asked for. It waits for a lull, and may be dropped."""
-        with self._lock:
-            self._guesses.add(request, reply)
-            self._lock.notify()
-
-    def cancel(self, task: Task) -> None:
+    def cancel(self, submission: Submission) -> None:
         """The step in progress is finished and kept, so a retry resumes from there."""
-        with self._lock:
-            if task.id in self._replies:
-                self._ending.append((task, None))
-                self._lock.notify()
+        self._inbox.put(lambda: self._cut_off(submission.tasks, None))
 
-    def wake(self) -> None:
-        """For whoever makes a constraint ready."""
-        with self._lock:
-            self._lock.notify()
+    def prefetch(self, prompt: Sequence[int], partition: str) -> None:
+        self._inbox.put(partial(self._core.prefetches.add, prompt, partition))
 
-    def follow(self, rules: Rules) -> None:
-        """From the next step on. Requests under way go on undisturbed."""
-        with self._lock:
-            self.scheduler.policy, self.scheduler.limits = rules.policy, rules.limits
-            self.scheduler.cache.protected_share = rules.protected_share
-            self._speculates = rules.speculates
+    def configure(self, settings: Settings) -> None:
+        self._inbox.put(partial(self._core.scheduler.configure, settings))
 
     def close(self) -> None:
-        with self._lock:
-            self.stopped = self.stopped or EngineStopped("The engine has been closed.")
-            self._lock.notify()
+        """The one method that waits: for the step in progress, and for the disk cache."""
+        self._stop(EngineStopped("The engine has been closed."))
         self._thread.join()
+        self.grammars.close()
         if self._disk:
             self._disk.close()
 
     def _run(self) -> None:
-        with self._lock:
-            try:
-                while not self.stopped:
-                    self._advance()
-            except Exception as error:
-                logging.getLogger(__name__).exception("The engine failed.")
-                self.stopped = EngineStopped(f"The engine has failed: {error!r}.")
-            for reply in self._replies.values():
-                reply.listener(self.stopped)
-            self._replies.clear()
+        try:
+            while not self.stopped:
+                self._advance()
+        except Exception as error:
+            logging.getLogger(__name__).exception("The engine failed.")
+            self._stop(EngineStopped(f"The engine has failed: {error!r}."))
+        self._fail_everything()
 
     def _advance(self) -> None:
-        self._end_cancelled()
-        if guess := self._guesses.take():
-            request, reply = guess
-            self._replies[self.scheduler.add(request, perf_counter()).id] = reply
-        if self._disk:
-            self._disk.restore(self.scheduler)
-        step = self.scheduler.plan(perf_counter())
+        self._read_inbox()
+        step = self._core.begin(self._clock(), self._interrupt.is_set)
         if step is None:
-            self._rest()
+            self._sleep()
             return
+        result = self.backend.run(step)
+        now_s = self._clock()
+        for progress in self._core.finish(step, result, now_s):
+            self._process(progress, now_s)
+        self._publish()
+
+    def _read_inbox(self) -> None:
+        self.grammars.settle()
+        self._interrupt.clear()
         self.backend.set_interrupt(False)
-        step = self._with_drafts(step)
-        with self._unlocked():
-            result = self.backend.run(step)
-        if result is not None:
-            now_s = perf_counter()
-            for progress in self.scheduler.apply(step, result, now_s):
-                self._speculator.learn(progress)
-                self._publish(progress, now_s)
+        for _ in range(self._inbox.qsize()):  # No more, or a flood of posts would stop all steps.
+            self._inbox.get()()
+        if self._disk:
+            self._disk.restore()
+        self._publish()
 
-    def _with_drafts(self, step: Step) -> Step:
-        if not (self._speculates and self._speculator.make_room(step)):
-            return step
-        with self._unlocked():
-            drafts = self._speculator.draft(step)
-        return self.scheduler.speculate(step, drafts, perf_counter())
-
-    @contextmanager
-    def _unlocked(self) -> Iterator[None]:
-        self._lock.release()
-        try:
-            yield
-        finally:
-            self._lock.acquire()
-
-    def _rest(self) -> None:
+    def _sleep(self) -> None:
         if self._disk:
             self._disk.engine_idle.set()
-        self._lock.wait()
+        self._inbox.get()()
         if self._disk:
             self._disk.engine_idle.clear()
 
-    def _publish(self, progress: Progress, now_s: float) -> None:
-        if progress.samples or progress.scores or progress.finish:
-            self._deliver(progress.task, self._replies[progress.task.id].advance(progress, now_s))
+    def _publish(self) -> None:
+        """The snapshot goes first, so that it is never older than a reply that a caller has."""
+        self.stats = self._core.stats()
+        while self._outbox:
+            self._outbox.popleft()()
 
-    def _end_cancelled(self) -> None:
-        while self._ending:
-            task, finish = self._ending.pop()
-            if reply := self._replies.get(task.id):
-                self._deliver(task, Delta(summary=reply.summarize(task, finish, perf_counter())))
+    def _admit(self, submission: Submission) -> None:
+        if self.stopped:
+            return self._fail(submission, self.stopped)
+        replaced = self._core.replaced_by(submission.requests[0])
+        try:
+            submission.tasks = self._core.add(submission.requests, self._clock())
+        except Overloaded as error:
+            return self._fail(submission, error)
+        self._cut_off(replaced, Finish.LENGTH)
+        for task, output in zip(submission.tasks, submission.outputs, strict=True):
+            self._running[task] = submission, output
+            if self._disk:
+                self._disk.look_for(task)
+        confirm = partial(self._confirm, submission)
+        if submission.compiled and not submission.compiled.done():
+            return submission.compiled.add_done_callback(lambda _: self._inbox.put(confirm))
+        return confirm()
 
-    def _deliver(self, task: Task, delta: Delta) -> None:
-        reply = self._replies[task.id]
-        if delta.summary:
-            del self._replies[task.id]
-            self.scheduler.remove(task)
-            self._speculator.forget(task)
-        reply.listener(delta)
-        if delta.summary and self._disk:
-            self._disk.keep(task, self.scheduler.cache)
+    def _confirm(self, submission: Submission) -> None:
+        if isinstance(error := submission.compiled and submission.compiled.exception(), Exception):
+            self._fail(submission, error)
+        else:
+            self._outbox.append(partial(_settle, submission.admitted, None))
 
-    def _replace_read_ahead(self, key: tuple[str, str], task: Task) -> None:
-        if older := self._reading_ahead.pop(key, None):
-            self._ending.append((older, Finish.LENGTH))
-        if task.background:
-            live = {k: t for k, t in self._reading_ahead.items() if t.id in self._replies}
-            self._reading_ahead = live | {key: task}
+    def _process(self, progress: Progress, now_s: float) -> None:
+        task = progress.task
+        if task in self._running and (progress.samples or progress.scores or progress.finish):
+            self._send(task, self._running[task][1].advance(progress, now_s))
+        elif progress.finish and self._disk:  # A prefetch.
+            self._disk.keep(task)
+
+    def _cut_off(self, tasks: Sequence[Task], finish: Finish | None) -> None:
+        for task in filter(self._running.__contains__, tasks):
+            self._core.remove(task)
+            self._send(task, self._running[task][1].cut_off(task, finish, self._clock()))
+
+    def _fail(self, submission: Submission, error: Exception) -> None:
+        self._outbox.append(partial(_settle, submission.admitted, error))
+        if not submission.tasks:
+            refusals = (Delta(index=output.index, error=error) for output in submission.outputs)
+            self._outbox += (partial(submission.listener, delta) for delta in refusals)
+        for task in filter(self._running.__contains__, submission.tasks):
+            self._send(task, Delta(index=self._running[task][1].index, error=error))
+
+    def _send(self, task: Task, delta: Delta) -> None:
+        self._outbox.append(partial(self._running[task][0].listener, delta))
+        if delta.summary or delta.error:
+            del self._running[task]
+            if not self.stopped:  # After a failure, the core may be in any state.
+                self._core.remove(task)
+            if self._disk and delta.summary:
+                self._outbox.append(partial(self._disk.keep, task))
+
+    def _fail_everything(self) -> None:
+        assert self.stopped
+        for submission in {submission for submission, _ in self._running.values()}:
+            self._fail(submission, self.stopped)
+        while not self._inbox.empty():
+            with suppress(Exception):  # Only the submissions among them still matter.
+                self._inbox.get()()
+        for send in self._outbox:
+            with suppress(Exception):  # One listener's fault must not leave the others waiting.
+                send()
+
+    def _stop(self, reason: EngineStopped) -> None:
+        with self._door:
+            self.stopped = self.stopped or reason
+        self._wake()
+
+    def _wake(self) -> None:
+        self._inbox.put(lambda: None)
+
+
+def _settle(future: Future[None], error: Exception | None) -> None:
+    if future.done():
+        return
+    if error:
+        future.set_exception(error)
+    else:
+        future.set_result(None)

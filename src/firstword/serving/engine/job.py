@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from firstword.errors import EngineStopped
 from firstword.records.record import ServerTimings
-from firstword.serving.scheduling.request import Constraint, Targets
+from firstword.serving.scheduling.request import Purpose, Targets
 from firstword.serving.scheduling.sampling import Sampling
 from firstword.serving.scheduling.step import Sample
 from firstword.serving.scheduling.task import Finish
 from firstword.serving.text.chat import Conversation
 from firstword.serving.text.layout import OutputConstraints
+from firstword.serving.text.parser import Piece
 
 Prompt = Conversation | str | Sequence[int]
 
@@ -22,12 +22,12 @@ class Job:
     sampling: Sampling = field(default_factory=Sampling)
     stops: Sequence[str] = ()
     stop_tokens: frozenset[int] = frozenset()  # These end it too, as the model's own do.
-    shown_tokens: frozenset[int] = frozenset()  # Control tokens whose markers its text keeps.
     min_tokens: int = 0
     ignore_eos: bool = False
     score_prompt: bool = False
-    demands: OutputConstraints = field(default_factory=OutputConstraints)
-    constraint: Constraint | None = None  # Holds it to those demands.
+    pin: bool = False  # Keeps the prompt cached for good, and for every partition.
+    constraints: OutputConstraints = field(default_factory=OutputConstraints)
+    parse_reasoning: bool = True  # If not, the reasoning stays in the text.
     targets: Targets = field(default_factory=Targets)
     priority: int = 0
     partition: str = ""
@@ -35,7 +35,13 @@ class Job:
 
     @property
     def reads_ahead(self) -> bool:
-        return self.max_tokens == 0 and not self.score_prompt
+        return self.purpose is Purpose.READ_AHEAD
+
+    @property
+    def purpose(self) -> Purpose:
+        if self.pin or self.score_prompt:
+            return Purpose.PIN if self.pin else Purpose.SCORE
+        return Purpose.READ_AHEAD if self.max_tokens == 0 else Purpose.REPLY
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -45,18 +51,22 @@ class ReplySummary:
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
+    reasoning_tokens: int = 0  # Of the output.
     timings: ServerTimings
     total_s: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Delta:
-    """What one step added to a reply. The text lags behind the samples while it may be a stop."""
+    """What one step added to a reply. The last one has either a summary or an error."""
 
-    text: str = ""
+    index: int  # Of its job, among those that were submitted together.
+    pieces: Sequence[Piece] = ()  # Text lags behind the samples while it may be a stop or a marker.
     samples: Sequence[Sample] = ()
     scores: Sequence[Sample] = ()  # Of the prompt's tokens, from its second on.
-    summary: ReplySummary | None = None  # Only the last has one.
+    cached_tokens: int = 0
+    summary: ReplySummary | None = None
+    error: Exception | None = None
 
 
-Listener = Callable[[Delta | EngineStopped], None]  # Called on the engine's thread: be quick.
+Listener = Callable[[Delta], None]  # Called on the engine's thread: be quick.

@@ -1,80 +1,73 @@
-"""Turns one task's samples into text, and accounts for its time."""
+"""Turns one task's samples into deltas: tokens to text, up to a stop, parsed into parts."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
-from firstword.records.record import ServerTimings
-from firstword.serving.engine.job import Delta, Listener, ReplySummary
+from firstword.serving.engine.account import ReplyAccount
+from firstword.serving.engine.grammars import AsyncGrammar
+from firstword.serving.engine.job import Delta, ReplySummary
 from firstword.serving.scheduling.scheduler import Progress
 from firstword.serving.scheduling.task import Finish, Task
 from firstword.serving.text.detokenizer import Detokenizer
+from firstword.serving.text.parser import ReplyParser
 from firstword.serving.text.stops import StopFilter
 
 
+@dataclass(slots=True, eq=False)
 class OutputProcessor:
-    def __init__(
-        self, listener: Listener, detokenizer: Detokenizer, stops: Sequence[str], tokenize_s: float
-    ) -> None:
-        self.listener = listener
-        self._detokenizer = detokenizer
-        self._stops = StopFilter(stops)
-        self._tokenize_s = tokenize_s
-        self._output_tokens = self._drafted = self._accepted = 0
-        self._last_token_s = 0.0
+    index: int
+    detokenizer: Detokenizer
+    stops: StopFilter
+    parser: ReplyParser
+    account: ReplyAccount
+    grammar: AsyncGrammar | None = None
+    _reasoning_tokens: int = 0
 
     def advance(self, progress: Progress, now_s: float) -> Delta:
-        task, finish, text, used = progress.task, progress.finish, "", 0
-        for sample in progress.samples:
-            used += 1
-            piece = (
-                ""
-                if sample.token in task.request.end_tokens
-                else self._detokenizer.add(sample.token)
-            )
-            too_early = self._output_tokens + used < task.request.min_tokens
-            text += piece if too_early else self._stops.add(piece)
-            if self._stops.matched is not None:
-                break
-        if finish and self._stops.matched is None:
-            text += self._stops.add(self._detokenizer.finish()) + self._stops.finish()
-        if self._stops.matched is not None:
-            finish = Finish.STOP
-        if used:
-            self._output_tokens += used
-            self._drafted += progress.drafted
-            self._accepted += used - 1
-            self._last_token_s = now_s
+        task = progress.task
+        text, used = self._detokenize(progress)
+        finish = progress.finish if self.stops.matched is None else Finish.STOP
+        if finish and self.grammar and self.grammar.failure:
+            return Delta(index=self.index, error=self.grammar.failure)
+        was_thinking = self.parser.thinking
+        pieces = self.parser.add(text, last=finish is not None)
+        if was_thinking or self.parser.thinking:
+            self._reasoning_tokens += used
+        self.account.add_step(used, progress.drafted, now_s)
         return Delta(
-            text=text,
+            index=self.index,
+            pieces=pieces,
             samples=progress.samples[:used],
             scores=progress.scores,
-            summary=self.summarize(task, finish, now_s) if finish else None,
+            cached_tokens=task.cached_tokens,
+            summary=self._summarize(task, finish, now_s) if finish else None,
         )
 
-    def summarize(self, task: Task, finish: Finish | None, now_s: float) -> ReplySummary:
-        arrival_s, first_s = task.request.arrival_s, task.first_token_s or now_s
-        tokenize_ms, prefill_ms = _ms(self._tokenize_s), _ms(task.prefill_s)
-        queue_ms = max(0.0, _ms(first_s - arrival_s - self._tokenize_s - task.prefill_s))
-        later_tokens = self._output_tokens - 1
+    def cut_off(self, task: Task, finish: Finish | None, now_s: float) -> Delta:
+        """The last delta of a task that was cancelled or replaced."""
+        summary = self._summarize(task, finish, now_s)
+        return Delta(index=self.index, cached_tokens=summary.cached_tokens, summary=summary)
+
+    def _detokenize(self, progress: Progress) -> tuple[str, int]:
+        """The text that is certain to come before any stop, and how many samples made it."""
+        request, text, used = progress.task.request, "", 0
+        for used, sample in enumerate(progress.samples, 1):
+            piece = "" if sample.token in request.end_tokens else self.detokenizer.add(sample.token)
+            too_early = self.account.output_tokens + used < request.min_tokens
+            text += piece if too_early else self.stops.add(piece)
+            if self.stops.matched is not None:
+                return text, used
+        if progress.finish:
+            text += self.stops.add(self.detokenizer.finish()) + self.stops.finish()
+        return text, used
+
+    def _summarize(self, task: Task, finish: Finish | None, now_s: float) -> ReplySummary:
         return ReplySummary(
             finish=finish,
-            matched_stop=self._stops.matched,
+            matched_stop=self.stops.matched,
             prompt_tokens=len(task.request.prompt),
             cached_tokens=task.cached_tokens if finish or task.generated else 0,
-            output_tokens=self._output_tokens,
-            total_s=now_s - arrival_s,
-            timings=ServerTimings(
-                ttft_ms=round(tokenize_ms + queue_ms + prefill_ms, 2),
-                tokenize_ms=tokenize_ms,
-                queue_ms=queue_ms,
-                prefill_ms=prefill_ms,
-                tpot_ms=_ms((self._last_token_s - first_s) / later_tokens)
-                if later_tokens > 0
-                else None,
-                drafted_tokens=self._drafted,
-                accepted_tokens=self._accepted,
-            ),
+            output_tokens=self.account.output_tokens,
+            reasoning_tokens=self._reasoning_tokens,
+            total_s=now_s - task.request.arrival_s,
+            timings=self.account.timings(task, now_s),
         )
-
-
-def _ms(seconds: float) -> float:
-    return round(seconds * 1000, 2)

@@ -1,33 +1,38 @@
-"""Prompts that the server expects next, waiting for a lull to be read in.
+"""Prompts that the server expects next, to be prefilled when no other prompt waits.
 
 They wait outside the scheduler, where they would hold pages and places that real requests need.
 """
 
 from collections import deque
+from collections.abc import Sequence
 
-from firstword.serving.engine.output import OutputProcessor
-from firstword.serving.scheduling.request import Request
-from firstword.serving.scheduling.scheduler import Scheduler
+from firstword.serving.scheduling.request import Purpose, Request
+from firstword.serving.scheduling.scheduler import MAX_TASKS, Scheduler
 
 _MOST_WAITING = 64
 
 
-class Guesses:
+class PrefetchQueue:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._waiting: deque[tuple[Request, OutputProcessor, int]] = deque(maxlen=_MOST_WAITING)
+        self._waiting: deque[tuple[Request, int]] = deque(maxlen=_MOST_WAITING)
 
-    def add(self, request: Request, reply: OutputProcessor) -> None:
-        self._waiting.append((request, reply, self._cached_length(request)))
+    def __len__(self) -> int:
+        return len(self._waiting)
 
-    def take(self) -> tuple[Request, OutputProcessor] | None:
-        """One at a time. A guess whose start has been evicted since is no longer worth reading."""
+    def add(self, prompt: Sequence[int], partition: str) -> None:
+        purpose = Purpose.READ_AHEAD
+        request = Request(prompt=prompt, max_tokens=0, purpose=purpose, partition=partition)
+        self._waiting.append((request, self._cached_length(request)))
+
+    def take(self) -> Request | None:
+        """One at a time. A prompt whose prefix has been evicted since it was added is dropped."""
         scheduler = self._scheduler
-        full = len(scheduler.tasks) >= scheduler.limits.max_queue
-        while self._waiting and not (scheduler.readers or scheduler.background or full):
-            request, reply, cached_length = self._waiting.popleft()
+        full = len(scheduler.tasks) >= MAX_TASKS
+        while self._waiting and not (scheduler.prefilling or scheduler.background or full):
+            request, cached_length = self._waiting.popleft()
             if self._cached_length(request) >= cached_length:
-                return request, reply
+                return request
         return None
 
     def _cached_length(self, request: Request) -> int:

@@ -1,209 +1,117 @@
-"""A loaded model, which checks jobs and starts them. The server and `Engine` both stand on it."""
+"""A loaded model that takes jobs. HTTP and the Python API both stand on it."""
 
-import secrets
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import partial
+from queue import SimpleQueue
 from time import perf_counter
-from typing import Any
 
-from firstword.errors import EngineStopped, FirstwordError, InvalidRequest
+from firstword.errors import FirstwordError
 from firstword.serving.backends import Backend
-from firstword.serving.engine.driver import Loop
-from firstword.serving.engine.job import Delta, Job, Listener, Prompt
+from firstword.serving.engine.account import ReplyAccount
+from firstword.serving.engine.driver import Driver, Submission
+from firstword.serving.engine.grammars import AsyncGrammar
+from firstword.serving.engine.job import Delta, Job, Listener
 from firstword.serving.engine.output import OutputProcessor
-from firstword.serving.models.checkpoint import Checkpoint
-from firstword.serving.scheduling.request import Purpose, Request, Targets
-from firstword.serving.scheduling.sampling import Sampling
-from firstword.serving.scheduling.task import Task
-from firstword.serving.text.chat import ChatTemplate, Conversation
-from firstword.serving.text.constraints import GrammarCompiler
-from firstword.serving.text.detokenizer import Detokenizer
-from firstword.serving.text.infill import Infill, find_infill
-from firstword.serving.text.layout import Layout
-from firstword.serving.text.vocabulary import Vocabulary
-
-# Text has about four characters a token. A prompt with far more than fit is not read to its end.
-_AMPLE_TOKEN_CHARACTERS = 32
+from firstword.serving.engine.processor import Processor
+from firstword.serving.scheduling.request import Targets
+from firstword.serving.text.chat import Conversation
+from firstword.serving.text.messages import assistant_message, past_call
+from firstword.serving.text.parser import Kind, Parts, ReplyParser
+from firstword.serving.text.stops import StopFilter
 
 
 @dataclass(kw_only=True)
 class Runtime:
-    checkpoint: Checkpoint
-    vocabulary: Vocabulary
-    template: ChatTemplate | None
-    loop: Loop
-    context_tokens: int
+    processor: Processor
+    driver: Driver
     targets: Targets
-    description: str
     notes: Sequence[str] = ()  # What a user should know at start.
-
-    @cached_property
-    def markers(self) -> frozenset[int]:
-        """The control tokens that a reply must spell out, to be read as thought and calls."""
-        return self.template.markers if self.template else frozenset()
-
-    @cached_property
-    def grammars(self) -> GrammarCompiler:
-        size = self.checkpoint.architecture.vocabulary_size
-        return GrammarCompiler(self.vocabulary, size, self.checkpoint.end_tokens, self.markers)
-
-    @cached_property
-    def infill(self) -> Infill | None:
-        return find_infill(self.vocabulary)
+    _next_turns: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "turns"))
 
     @property
     def backend(self) -> Backend:
-        return self.loop.backend
+        return self.driver.backend
 
-    def close(self) -> None:
-        self.loop.close()
+    @property
+    def description(self) -> str:
+        return self.backend.description
 
-    def sampling(self, **options: Any) -> Sampling:
-        """An option that is None takes the checkpoint's default. No seed means a random one."""
-        given = {name: value for name, value in options.items() if value is not None}
-        given.setdefault("seed", secrets.randbits(63))
-        return Sampling(**self._usual_sampling | given)
-
-    def render(self, conversation: Conversation) -> str:
-        return self._template().render(conversation)
-
-    def tokenize(self, prompt: Prompt) -> Sequence[int]:
-        if isinstance(prompt, Conversation):
-            return self._encode(self.render(prompt), add_start=False)
-        return self._encode(prompt, add_start=True) if isinstance(prompt, str) else prompt
-
-    def layout(self, job: Job, tokens: Sequence[int]) -> Layout:
-        """Of the reply to a job, whose prompt has these tokens."""
-        if not isinstance(job.prompt, Conversation):
-            return Layout(job.demands)
-        if job.prompt.unfinished and (job.demands.answer or job.demands.must_call):
-            raise InvalidRequest(
-                "Continuing a message is not supported together with a schema or a forced call.",
-                param="messages",
-            )
-        return self._template().layout(job.demands, tokens)
-
-    def start(
+    def submit(
         self,
-        job: Job,
-        tokens: Sequence[int],
+        jobs: Sequence[Job],
+        prompts: Sequence[Sequence[int]],
         arrival_s: float,
         listener: Listener,
-        *,
-        admitted: bool = False,
-    ) -> Task:
-        """`tokens` are those of the job's prompt. Raises InvalidRequest or Overloaded."""
-        self.check_tokens(tokens, "prompt")
-        self.check_tokens(list(job.sampling.bias), "logit_bias")
-        self.check_tokens(list(job.stop_tokens), "stop_token_ids")
-        room = self._room_after(tokens, needed=0 if job.max_tokens == 0 else 1)
-        purpose = Purpose.READ_AHEAD if job.max_tokens == 0 else Purpose.REPLY
-        request = Request(
-            prompt=tokens,
-            max_tokens=room if job.max_tokens is None else min(job.max_tokens, room),
-            arrival_s=arrival_s,
-            purpose=Purpose.SCORE if job.score_prompt else purpose,
-            sampling=job.sampling,
-            end_tokens=job.stop_tokens.union(() if job.ignore_eos else self.checkpoint.end_tokens),
-            min_tokens=job.min_tokens,
-            constraint=job.constraint,
-            targets=job.targets,
-            priority=job.priority,
-            partition=job.partition,
-            admitted=admitted,
-        )
-        reply = self._reply(listener, job, perf_counter() - arrival_s)
-        return self.loop.submit(request, reply, job.cache_key)
+    ) -> Submission:
+        """Starts one request's jobs, given their prompts' tokens. It does not wait for the engine.
 
-    def check_tokens(self, tokens: Sequence[int], param: str) -> None:
-        size = self.checkpoint.architecture.vocabulary_size
-        for extreme in (min(tokens, default=0), max(tokens, default=0)):
-            if not 0 <= extreme < size:
-                raise InvalidRequest(
-                    f"{param} has the token {extreme}, and the model's are 0 to {size - 1}.",
-                    param=param,
-                )
+        Raises InvalidRequest or EngineStopped. Later faults reach `admitted` and the listener.
+        """
+        processor, pool, first = self.processor, self.driver.grammars, jobs[0]
+        layout = processor.layout(first, prompts[0])
+        constrained = layout.needs_grammar and first.max_tokens != 0
+        requests, outputs = [], []
+        for index, (job, tokens) in enumerate(zip(jobs, prompts, strict=True)):
+            grammar = AsyncGrammar(pool) if constrained else None
+            requests.append(processor.request(job, tokens, arrival_s, grammar))
+            text = processor.detokenizer(job, layout), StopFilter(job.stops), ReplyParser(layout)
+            account = ReplyAccount(tokenize_s=perf_counter() - arrival_s)
+            outputs.append(OutputProcessor(index, *text, account, grammar))
+        if len(jobs) == 1 and isinstance(first.prompt, Conversation) and not first.reads_ahead:
+            listener = partial(self._then_prefetch, listener, first, outputs[0].parser.parts)
+        submission = Submission(requests, outputs, listener)
+        if constrained and not self.driver.stopped:
+            make = partial(processor.grammars.compile, layout, first.partition)
+            submission.compiled = pool.compile(make, [o.grammar for o in outputs if o.grammar])
+        self.driver.submit(submission)
+        return submission
 
-    def read_next_turn_ahead(self, conversation: Conversation, partition: str) -> None:
-        """History can come back in other tokens than those generated. Read it as it will come."""
-        with suppress(FirstwordError):  # It is only a guess at what comes next.
-            tokens = self.vocabulary.encode(self._template().render_until_next_words(conversation))
-            self.check_tokens(tokens, "prompt")
-            self._room_after(tokens, needed=1)
-            request = Request(
-                prompt=tokens,
-                max_tokens=0,
-                arrival_s=perf_counter(),
-                purpose=Purpose.READ_AHEAD,
-                partition=partition,
-            )
-            self.loop.submit_guess(request, self._reply(lambda _: None, Job(prompt=tokens), 0))
+    def run(self, job: Job) -> list[Delta]:
+        """Submits a job and waits for its end."""
+        arrival_s, events = perf_counter(), SimpleQueue[Delta]()
+        self.submit([job], [self.processor.tokenize(job.prompt)], arrival_s, events.put)
+        deltas = [events.get()]
+        while not deltas[-1].summary:
+            if error := deltas[-1].error:
+                raise error
+            deltas.append(events.get())
+        return deltas
 
     def pin(self, conversation: Conversation) -> int:
-        """Keeps the start of a conversation cached for everybody. Gives its length."""
-        tokens = self.vocabulary.encode(self._template().render_until_next_words(conversation))
-        self._room_after(tokens, needed=1)
-        cache = self.loop.scheduler.cache
-        if len(tokens) > (cache.available_pages - cache.pages // 2) * cache.page_tokens:
+        """Keeps the start of a conversation cached for everybody. Returns its length."""
+        processor, stats = self.processor, self.driver.stats
+        tokens = processor.tokenize_until_next_words(conversation)
+        if stats.held_share + len(tokens) / stats.cache_tokens > 0.5:
             raise FirstwordError(
                 "These prompts would pin over half the cache. Raise --cache-memory."
             )
-        done: Future[None] = Future()
-        request = Request(
-            prompt=tokens, max_tokens=0, arrival_s=perf_counter(), purpose=Purpose.PIN
-        )
-        self.loop.submit(request, self._reply(_settles(done), Job(prompt=tokens), 0))
-        done.result()
-        self.context_tokens = min(self.context_tokens, cache.available_pages * cache.page_tokens)
+        self.run(Job(prompt=tokens, max_tokens=0, pin=True))
+        unpinned_tokens = round((1 - self.driver.stats.held_share) * stats.cache_tokens)
+        processor.context_tokens = min(processor.context_tokens, unpinned_tokens)
         return len(tokens)
 
-    @cached_property
-    def _usual_sampling(self) -> dict[str, Any]:
-        return asdict(self.checkpoint.defaults)
+    def close(self) -> None:
+        self.driver.close()
+        self._next_turns.shutdown(cancel_futures=True)
 
-    def _encode(self, text: str, *, add_start: bool) -> list[int]:
-        if len(text) > (ample := _AMPLE_TOKEN_CHARACTERS * self.context_tokens):
-            count = len(self.vocabulary.encode(text[:ample]))
-            if count > 2 * self.context_tokens:
-                raise self._too_long(f"over {count}")
-        return self.vocabulary.encode(text, add_start=add_start)
+    def _then_prefetch(self, listener: Listener, job: Job, parts: Parts, delta: Delta) -> None:
+        listener(delta)
+        if delta.summary and delta.summary.finish:
+            with suppress(RuntimeError):  # The interpreter is exiting.
+                self._next_turns.submit(self._prefetch_next_turn, job, parts)
 
-    def _reply(self, listener: Listener, job: Job, tokenize_s: float) -> OutputProcessor:
-        starts_text = isinstance(job.prompt, Conversation) and not job.prompt.unfinished
-        detokenizer = Detokenizer(self.vocabulary, starts_text=starts_text, shown=job.shown_tokens)
-        return OutputProcessor(listener, detokenizer, job.stops, tokenize_s)
-
-    def _template(self) -> ChatTemplate:
-        if self.template is None:
-            raise InvalidRequest(
-                f"{self.checkpoint.name} has no chat template. Send it a plain prompt.",
-                param="messages",
-            )
-        return self.template
-
-    def _room_after(self, tokens: Sequence[int], needed: int) -> int:
-        if not tokens:
-            raise InvalidRequest("The prompt is empty.", param="prompt")
-        if (room := self.context_tokens - len(tokens)) < needed:
-            raise self._too_long(str(len(tokens)))
-        return room
-
-    def _too_long(self, count: str) -> InvalidRequest:
-        return InvalidRequest(
-            f"The prompt is too long: it has {count} tokens, and the context holds "
-            f"{self.context_tokens}, the reply included. Shorten it.",
-            code="context_length_exceeded",
-        )
-
-
-def _settles(done: Future[None]) -> Callable[[Delta | EngineStopped], None]:
-    def listen(event: Delta | EngineStopped) -> None:
-        if isinstance(event, EngineStopped):
-            done.set_exception(event)
-        elif event.summary:
-            done.set_result(None)
-
-    return listen
+    def _prefetch_next_turn(self, job: Job, parts: Parts) -> None:
+        """History can come back in other tokens than were generated. Prefill it as it will come."""
+        assert isinstance(job.prompt, Conversation)
+        text = parts.text_of(Kind.TEXT)
+        calls = [past_call(call.call_id, call.name, call.text) for call in parts.calls]
+        if job.prompt.unfinished:
+            turn = job.prompt.extended_by(text)
+        else:  # Clients send reasoning back only with the calls that it led to.
+            reasoning = parts.text_of(Kind.REASONING) if calls else ""
+            turn = job.prompt.followed_by(assistant_message(text, reasoning, calls))
+        with suppress(FirstwordError):  # Nobody has asked for this yet.
+            self.driver.prefetch(self.processor.tokenize_until_next_words(turn), job.partition)

@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 
 from firstword.serving.scheduling.prefix_tree import Node, Partition
 from firstword.serving.scheduling.step import PageCopy
+from firstword.settings import Settings
 
 
 @dataclass(eq=False, slots=True)
 class PageTable:
-    """One task's hold on the pages of its first `length` tokens, and on room for more."""
+    """The pages that hold one task's first `length` tokens, and those reserved for more."""
 
     partition: Partition
-    counts_as_reuse: bool = True
+    counts_as_reuse: bool = True  # Whether its cache hits protect the pages from eviction.
     length: int = 0
     nodes: list[Node] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)  # Those of the nodes, then the empty ones.
@@ -25,8 +26,8 @@ class PrefixCache:
     A burst of one-off prompts then churns through the rest.
     """
 
-    def __init__(self, pages: int, page_tokens: int, protected_share: float = 0.75) -> None:
-        self.protected_share = protected_share
+    def __init__(self, pages: int, page_tokens: int) -> None:
+        self.protected_share = Settings.protected_share
         self.pages = pages
         self.page_tokens = page_tokens
         self.root = Node(page=-1)
@@ -45,17 +46,17 @@ class PrefixCache:
         """Free, or cached and held by nobody."""
         return len(self._free) + len(self._probation) + len(self._protected)
 
-    def follow(self, lease: PageTable, tokens: Sequence[int], limit: int) -> None:
-        """Extends the lease over the cached full pages of `tokens[:limit]`. Allocates nothing."""
-        size, parent = self.page_tokens, self._last_full(lease)
-        for start in range(lease.length - lease.length % size, limit - size + 1, size):
-            node = parent.child_starting_with(tuple(tokens[start : start + size]), lease.partition)
+    def match_prefix(self, table: PageTable, tokens: Sequence[int], limit: int) -> None:
+        """Extends the table over the cached full pages of `tokens[:limit]`. Allocates nothing."""
+        size, parent = self.page_tokens, self._last_full(table)
+        for start in range(table.length - table.length % size, limit - size + 1, size):
+            node = parent.child_starting_with(tuple(tokens[start : start + size]), table.partition)
             if node is None:
                 return
-            if len(lease.pages) * size > start:
-                self._trim_to_full_pages(lease)
-            self._hold(lease, node)
-            node.reused |= lease.counts_as_reuse
+            if len(table.pages) * size > start:
+                self._trim_to_full_pages(table)
+            self._hold(table, node)
+            node.reused |= table.counts_as_reuse
             parent = node
 
     def cached_length(self, tokens: Sequence[int], partition: Partition) -> int:
@@ -68,94 +69,94 @@ class PrefixCache:
             node = child
         return len(tokens) - len(tokens) % size
 
-    def borrow(self, lease: PageTable, tokens: Sequence[int], limit: int) -> None:
-        """After `follow`, extends it to the token, by taking over or copying one more page."""
-        start = lease.length - lease.length % self.page_tokens
-        parent = self._last_full(lease)
+    def copy_on_write(self, table: PageTable, tokens: Sequence[int], limit: int) -> None:
+        """After `match_prefix`, extends the match into a partial page: it takes or copies that."""
+        start = table.length - table.length % self.page_tokens
+        parent = self._last_full(table)
         wanted = tuple(tokens[start : min(limit, start + self.page_tokens)])
-        source, shared = parent.closest_child(wanted, lease.partition)
-        if start + shared <= lease.length:
+        source, shared = parent.closest_child(wanted, table.partition)
+        if start + shared <= table.length:
             return
-        self._trim_to_full_pages(lease)
+        self._trim_to_full_pages(table)
         if shared == len(source.tokens) and not source.holders:
-            self._hold(lease, source)
+            self._hold(table, source)
         elif self.available_pages:
             # Should this evict the source itself, its bytes are still there to be copied.
-            copy = Node(self._allocate(), wanted[:shared], lease.partition)
+            copy = Node(self._allocate(), wanted[:shared], table.partition)
             self._copies.append(PageCopy(source.page, copy.page))
             parent.attach(copy)
-            self._hold(lease, copy)
+            self._hold(table, copy)
 
     def take_copies(self) -> list[PageCopy]:
         copies, self._copies = self._copies, []
         return copies
 
-    def missing_pages(self, lease: PageTable, length: int) -> int:
-        return -(-length // self.page_tokens) - len(lease.pages)
+    def missing_pages(self, table: PageTable, length: int) -> int:
+        return -(-length // self.page_tokens) - len(table.pages)
 
-    def reserve(self, lease: PageTable, length: int) -> int:
-        """Finds pages for the first `length` tokens, or for as many as it can. Says how many."""
-        for _ in range(min(self.missing_pages(lease, length), self.available_pages)):
-            lease.pages.append(self._allocate())
-        return min(length, len(lease.pages) * self.page_tokens)
+    def reserve(self, table: PageTable, length: int) -> int:
+        """Allocates pages for up to `length` tokens. Returns how many tokens now have one."""
+        for _ in range(min(self.missing_pages(table, length), self.available_pages)):
+            table.pages.append(self._allocate())
+        return min(length, len(table.pages) * self.page_tokens)
 
-    def publish(self, lease: PageTable, tokens: Sequence[int], length: int) -> None:
-        """Records that the lease's pages now hold `tokens[:length]`, for anybody to reuse."""
+    def publish(self, table: PageTable, tokens: Sequence[int], length: int) -> None:
+        """Records that the table's pages now hold `tokens[:length]`, for anybody to reuse."""
         size = self.page_tokens
-        while lease.length < length:
-            index, parent = lease.length // size, self._last_full(lease)
+        while table.length < length:
+            index, parent = table.length // size, self._last_full(table)
             content = tuple(tokens[index * size : min(length, (index + 1) * size)])
-            if index < len(lease.nodes):
-                lease.nodes.pop().detach()
-            twin = parent.child_starting_with(content, lease.partition)
-            if twin is not None and len(content) == size:
-                self._free.append(lease.pages[index])
-                node = twin
+            if index < len(table.nodes):
+                table.nodes.pop().detach()
+            duplicate = parent.child_starting_with(content, table.partition)
+            if duplicate is not None and len(content) == size:
+                self._free.append(table.pages[index])
+                node = duplicate
             else:
-                node = Node(lease.pages[index], content, lease.partition)
+                node = Node(table.pages[index], content, table.partition)
                 parent.attach(node)
-            self._hold(lease, node)
+            self._hold(table, node)
 
-    def release(self, lease: PageTable) -> None:
+    def release(self, table: PageTable) -> None:
         """Leaves its tokens cached. Leaves go before their parents, so they are evicted first."""
-        self._trim_to_full_pages(lease)
-        for node in reversed(lease.nodes):
+        self._trim_to_full_pages(table)
+        for node in reversed(table.nodes):
             self._let_go(node)
-        lease.length, lease.nodes, lease.pages = 0, [], []
+        table.length, table.nodes, table.pages = 0, [], []
 
-    def _last_full(self, lease: PageTable) -> Node:
-        full = lease.length // self.page_tokens
-        return lease.nodes[full - 1] if full else self.root
+    def _last_full(self, table: PageTable) -> Node:
+        full = table.length // self.page_tokens
+        return table.nodes[full - 1] if full else self.root
 
     def _idle(self, node: Node) -> OrderedDict[Node, None]:
         return self._protected if node.reused else self._probation
 
-    def _hold(self, lease: PageTable, node: Node) -> None:
+    def _hold(self, table: PageTable, node: Node) -> None:
         if not node.holders:
             self._idle(node).pop(node, None)
         node.holders += 1
-        index = len(lease.nodes)
-        lease.nodes.append(node)
-        lease.pages[index : index + 1] = [node.page]
-        lease.length = index * self.page_tokens + len(node.tokens)
+        index = len(table.nodes)
+        table.nodes.append(node)
+        table.pages[index : index + 1] = [node.page]
+        table.length = index * self.page_tokens + len(node.tokens)
 
     def _let_go(self, node: Node) -> None:
         node.holders -= 1
         if not node.holders:
             self._idle(node)[node] = None
 
-    def _trim_to_full_pages(self, lease: PageTable) -> None:
-        self._free += reversed(lease.pages[len(lease.nodes) :])
-        if lease.length % self.page_tokens:
-            parent, tail = self._last_full(lease), lease.nodes.pop()
-            lease.length -= len(tail.tokens)
+    def _trim_to_full_pages(self, table: PageTable) -> None:
+        self._free += reversed(table.pages[len(table.nodes) :])
+        if table.length % self.page_tokens:
+            parent, tail = self._last_full(table), table.nodes.pop()
+            table.length -= len(tail.tokens)
             tail.detach()
-            if parent.child_starting_with(tail.tokens, lease.partition) is None:
+            if parent.child_starting_with(tail.tokens, table.partition) is None:
                 parent.attach(tail)
                 self._let_go(tail)
             else:  # A sibling holds all that it does.
                 self._free.append(tail.page)
-        del lease.pages[len(lease.nodes) :]
+        del table.pages[len(table.nodes) :]
 
     def _allocate(self) -> int:
         if self._free:

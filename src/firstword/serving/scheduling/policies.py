@@ -9,9 +9,10 @@ from typing import Protocol
 
 from firstword.serving.scheduling.cost import CostModel, StepShape
 from firstword.serving.scheduling.task import Task
+from firstword.settings import Settings
 
 _LATE = 1e9  # Added to a rank in seconds, it puts a task behind all that are on time.
-_CROWDED = 0.2  # Of the places for streams.
+_CROWDED = 0.2  # Decoding is crowded once this share of its places is taken.
 _priority = attrgetter("priority")
 
 
@@ -21,19 +22,19 @@ class Queue:
 
     now_s: float
     cost: CostModel
-    streams: Sequence[Task]  # Past their first token. They are in every step.
-    readers: Sequence[Task]  # Waiting for it.
-    oldest_served_s: float  # When the longest-waiting reader last had a turn, or began to wait.
-    punctual_share: float  # Of recent time, how much went to tasks that were on target.
+    decoding: Sequence[Task]  # Past their first token. They are in every step.
+    prefilling: Sequence[Task]  # Waiting for it.
+    oldest_served_s: float  # When the oldest of those last went first, or began to wait.
+    on_time_share: float  # Of recent time, how much went to tasks that were on target.
     max_wait_s: float  # What admission promised.
     overloaded: bool  # Lately a request was refused that would have been on time alone.
 
 
 @dataclass(frozen=True, slots=True)
 class Ordering:
-    readers: Sequence[Task]
-    budget_s: float = math.inf
-    new_streams: int = sys.maxsize  # Other readers stop just short of their first token.
+    prefilling: Sequence[Task]
+    budget_s: float = math.inf  # For the whole step.
+    new_decodes: int = sys.maxsize  # Further prefills stop one token short of their first sample.
 
 
 class Policy(Protocol):
@@ -43,131 +44,145 @@ class Policy(Protocol):
         """How long it would wait for others."""
 
 
-@dataclass(frozen=True, slots=True)
 class FirstComeFirstServed:
     def choose(self, queue: Queue) -> Ordering:
-        return Ordering(sorted(queue.readers, key=_priority))
+        return Ordering(sorted(queue.prefilling, key=_priority))
 
     def wait_s(self, newcomer: Task, queue: Queue) -> float:
-        return _work_s(queue.readers, ahead_of=newcomer)
+        return _work_s(queue.prefilling, ahead_of=newcomer)
 
 
-@dataclass(frozen=True, slots=True)
-class HighestResponseRatioNext:
-    """The reader that has waited longest, relative to the time it needs, goes first."""
+class HighestResponseRatioNext(FirstComeFirstServed):
+    """The task with the highest time waited / prefill left goes first."""
 
     def choose(self, queue: Queue) -> Ordering:
-        now_s, readers = queue.now_s, queue.readers
-        ranks = [(task.request.arrival_s - now_s) / task.reading_s for task in readers]
-        return Ordering(_ranked(readers, ranks))
-
-    def wait_s(self, newcomer: Task, queue: Queue) -> float:
-        return _work_s(queue.readers, ahead_of=newcomer)
+        now_s, tasks = queue.now_s, queue.prefilling
+        ranks = [(task.request.arrival_s - now_s) / task.prefill_left_s for task in tasks]
+        return Ordering(_ranked(tasks, ranks))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Deadline:
-    """Puts as many first tokens on target as it can, while every stream keeps its pace.
+    """Meets as many TTFT targets as it can, while every decoding task keeps its TPOT.
 
-    Readers that can still be on time go first. Late ones follow, so that one miss does not cause
-    the next. In both groups little uncached work overtakes much, though not for ever, and the
-    oldest readers have a turn at least every `patience_s`.
+    Order. A task is late if now + prefill_left > deadline, where deadline = arrival + TTFT target.
+    Tasks on time go first, so that one miss does not cause the next. Within each group the lowest
+
+        rank = deadline + short_first * prefill_left
+
+    goes first: a short prompt overtakes a long one, though not for ever. And the oldest task goes
+    first at least once every patience * (1 - waited / max_wait).
+
+    Step time. With `alone` the time of the longest decode by itself, and `decode` that of them all:
+
+        pace   = max(pace_margin * tightest TPOT target, alone + 0.6 * weights_s)
+        budget = min(pace, decode + prefill_s)
+
+    The second term of `pace` leaves room for prefill under a target that cannot be met.
+
+    New decodes. One more task may start decoding while
+
+        decode < alone + decode_share * (pace - alone)
     """
 
+    prefill_s: float | None = None  # A step's time for prefill. None is `default_prefill_s`.
+    decode_share: float = Settings.streaming_share
+    short_first: float = Settings.short_first
     step_s: float = 0.04  # The step in progress is the least that an arrival waits.
     step_tokens: int = 40
-    reading_s: float | None = None  # How long a step reads, in place of what those two come to.
     patience_s: float = 1.2
-    pace_margin: float = 0.85  # A step aims at this share of the tightest time per token.
-    streaming_share: float = 0.65  # Streams may fill this much of a step; the rest is for reading.
-    stretch: float = 4.0  # A second more of reading is like a deadline this many seconds later.
-    overload_share: float = 0.005  # Of the time, what late readers are promised in overload.
-    caution: float = 1.3  # To be promised its target, a newcomer must afford this times its wait.
+    pace_margin: float = 0.85
+    overload_share: float = 0.005  # Of the engine's time, what late tasks count on in overload.
+    caution: float = 1.3
 
     def choose(self, queue: Queue) -> Ordering:
-        cost, load = queue.cost, streaming_load(queue.streams)
-        longest = max((len(stream.tokens) for stream in queue.streams), default=1)
-        streaming_s, alone_s = cost.seconds(load), cost.seconds(StepShape().plus(longest - 1, 1, 1))
-        # A target that this machine cannot meet gives way to the best that leaves time to read.
-        pace_s = max(self.pace_margin * _tightest_tpot_s(queue), alone_s + 0.6 * cost.weights_s)
-        budget_s = min(pace_s, streaming_s + (self.reading_s or self.usual_reading_s(cost)))
-        if not queue.streams:
-            return Ordering(self._order(queue), budget_s)
-        room_s = alone_s + self.streaming_share * (pace_s - alone_s) - streaming_s
-        new_streams = math.ceil(room_s / cost.streaming_s(load.keys // load.tokens))
-        order = self._order(queue)
-        if queue.overloaded and len(queue.streams) >= _CROWDED * (len(queue.streams) + new_streams):
-            # Time that looks spare is not: a late reply would take it from the next to come.
-            punctual, _ = _split(order, queue.now_s)
-            order = list(dict.fromkeys([*order[: self._is_oldests_turn(queue)], *punctual]))
-        return Ordering(order, budget_s, max(0, new_streams))
+        cost, decoding, shape = queue.cost, queue.decoding, decode_shape(queue.decoding)
+        longest = max((len(task.tokens) for task in decoding), default=1)
+        decode_s, alone_s = cost.seconds(shape), cost.seconds(StepShape().plus(longest - 1, 1, 1))
+        tpot_s = min((task.request.targets.tpot_s for task in decoding), default=math.inf)
+        pace_s = max(self.pace_margin * tpot_s, alone_s + 0.6 * cost.weights_s)
+        budget_s = min(pace_s, decode_s + (self.prefill_s or self.default_prefill_s(cost)))
+        order = queue.prefilling
+        if not (oldests_turn := self._is_oldests_turn(queue)):
+            order = _ranked(order, self._ranks(order, queue.now_s))
+        if not decoding:
+            return Ordering(order, budget_s)
+        room_s = alone_s + self.decode_share * (pace_s - alone_s) - decode_s
+        new_decodes = math.ceil(room_s / cost.decode_s(shape.keys // shape.tokens))
+        if queue.overloaded and len(decoding) >= _CROWDED * (len(decoding) + new_decodes):
+            # Leave late tasks out: their decodes would take the places of tasks still to arrive.
+            on_time, _ = _split(order, queue.now_s)
+            order = list(dict.fromkeys([order[0], *on_time])) if oldests_turn else on_time
+        return Ordering(order, budget_s, max(0, new_decodes))
 
     def wait_s(self, newcomer: Task, queue: Queue) -> float:
-        punctual, late = _split(queue.readers, queue.now_s)
-        wait_s = _work_s(punctual, ahead_of=newcomer)
-        start_s = queue.now_s + self.caution * wait_s + self.stretch * newcomer.reading_s
-        if start_s + newcomer.reading_s <= newcomer.deadline_s and self.choose(queue).new_streams:
-            return wait_s
+        """With `queued` the work of the tasks that are on time, a newcomer waits just that if
+
+            now + caution * queued + (short_first + 1) * prefill_left <= deadline
+
+        and it may start decoding. If not, it also waits for the late tasks that outrank it.
+        """
+        on_time, late = _split(queue.prefilling, queue.now_s)
+        queued_s = _work_s(on_time, ahead_of=newcomer)
+        own_s = (self.short_first + 1) * newcomer.prefill_left_s
+        fits = queue.now_s + self.caution * queued_s + own_s <= newcomer.deadline_s
+        if fits and self.choose(queue).new_decodes:
+            return queued_s
         *ranks, own_rank = self._ranks([*late, newcomer], math.inf)
         ahead = [task for task, rank in zip(late, ranks, strict=True) if rank <= own_rank]
-        return wait_s + _work_s(ahead, ahead_of=newcomer) / self._late_share(queue)
+        return queued_s + _work_s(ahead, ahead_of=newcomer) / self._late_share(queue)
 
-    def usual_reading_s(self, cost: CostModel) -> float:
+    def default_prefill_s(self, cost: CostModel) -> float:
         """A large model needs longer steps, or it would spend them on fetching its weights."""
         return max(self.step_s, 3 * cost.weights_s, self.step_tokens * cost.token_s)
 
+    usual_reading_s = default_prefill_s
+
     def _late_share(self, queue: Queue) -> float:
-        """Of the time to come, how much late readers can count on.
+        """Of the time to come, how much late tasks can count on.
 
-        Their turns win them a quarter at least. In overload they are not promised that: it would
-        cost as many requests their target, and those could use any time that there is.
+        The oldest task's turns give them a quarter at least. In overload they are not promised
+        that, since it would cost as many other requests their target.
         """
-        if queue.overloaded:
-            return self.overload_share
-        return max(1 - queue.punctual_share, 0.25)
-
-    def _order(self, queue: Queue) -> Sequence[Task]:
-        if self._is_oldests_turn(queue):
-            return queue.readers
-        return _ranked(queue.readers, self._ranks(queue.readers, queue.now_s))
+        return self.overload_share if queue.overloaded else max(1 - queue.on_time_share, 0.25)
 
     def _is_oldests_turn(self, queue: Queue) -> bool:
-        return bool(queue.readers) and queue.now_s - queue.oldest_served_s > self._patience_s(queue)
+        if not queue.prefilling:
+            return False
+        oldest = queue.prefilling[0]
+        waited_s = queue.now_s - oldest.request.arrival_s - oldest.prefill_s
+        patience_s = self.patience_s * (1 - waited_s / max(queue.max_wait_s, self.step_s))
+        return queue.now_s - queue.oldest_served_s > max(self.step_s / 2, patience_s)
 
     def _ranks(self, tasks: Sequence[Task], now_s: float) -> list[float]:
-        """Lower goes first."""
-        stretch = self.stretch
+        short_first = self.short_first
         return [
             task.deadline_s
-            + stretch * task.reading_s
-            + (_LATE if now_s + task.reading_s > task.deadline_s else 0.0)
+            + short_first * task.prefill_left_s
+            + (_LATE if now_s + task.prefill_left_s > task.deadline_s else 0.0)
             for task in tasks
         ]
 
-    def _patience_s(self, queue: Queue) -> float:
-        """Turns come more often as the oldest reader's wait nears the limit."""
-        oldest = queue.readers[0]
-        waited_s = queue.now_s - oldest.request.arrival_s - oldest.prefill_s
-        left_share = 1 - waited_s / max(queue.max_wait_s, self.step_s)
-        return max(self.step_s / 2, self.patience_s * left_share)
+
+def policy_for(settings: Settings) -> Policy:
+    if settings.policy == "deadline":
+        share, short_first = settings.streaming_share, settings.short_first
+        return Deadline(prefill_s=settings.step_s, decode_share=share, short_first=short_first)
+    return FirstComeFirstServed() if settings.policy == "fcfs" else HighestResponseRatioNext()
 
 
-def streaming_load(streams: Sequence[Task]) -> StepShape:
-    keys = sum(len(stream.tokens) for stream in streams)
-    return StepShape(tokens=len(streams), pairs=keys, keys=keys, outputs=len(streams))
-
-
-def _tightest_tpot_s(queue: Queue) -> float:
-    return min((task.request.targets.tpot_s for task in queue.streams), default=math.inf)
+def decode_shape(tasks: Sequence[Task]) -> StepShape:
+    keys = sum(len(task.tokens) for task in tasks)
+    return StepShape(tokens=len(tasks), pairs=keys, keys=keys, outputs=len(tasks))
 
 
 def _split(tasks: Sequence[Task], now_s: float) -> tuple[list[Task], list[Task]]:
     """Those that can still be on time, and those that cannot."""
-    punctual: list[Task] = []
+    on_time: list[Task] = []
     late: list[Task] = []
     for task in tasks:
-        (punctual if now_s + task.reading_s <= task.deadline_s else late).append(task)
-    return punctual, late
+        (on_time if now_s + task.prefill_left_s <= task.deadline_s else late).append(task)
+    return on_time, late
 
 
 def _ranked(tasks: Sequence[Task], ranks: Sequence[float]) -> list[Task]:
@@ -177,16 +192,9 @@ def _ranked(tasks: Sequence[Task], ranks: Sequence[float]) -> list[Task]:
 
 
 def _work_s(tasks: Sequence[Task], ahead_of: Task) -> float:
-    """What is left of their prompts, and the replies that they will then stream."""
+    """Their prefill and their decode. The choices of one request share a prefill."""
     return sum(
-        task.reply_s + (0 if task.request.sampling.choice else task.reading_s)  # Choices share it.
+        task.decode_s + (0 if task.request.sampling.choice else task.prefill_left_s)
         for task in tasks
         if task.priority <= ahead_of.priority
     )
-
-
-POLICIES: dict[str, Policy] = {
-    "deadline": Deadline(),
-    "fcfs": FirstComeFirstServed(),
-    "hrrn": HighestResponseRatioNext(),
-}

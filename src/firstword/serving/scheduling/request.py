@@ -6,12 +6,13 @@ from enum import Enum, auto
 from typing import Protocol
 
 from firstword.serving.scheduling.sampling import Sampling
+from firstword.settings import Settings
 
 
 @dataclass(frozen=True, slots=True)
 class Targets:
-    ttft_s: float = 0.8
-    tpot_s: float = 0.1
+    ttft_s: float = Settings.ttft_s
+    tpot_s: float = Settings.tpot_s
 
 
 class Purpose(Enum):
@@ -26,12 +27,12 @@ class Constraint(Protocol):
 
     @property
     def ready(self) -> bool:
-        """Until it is, the prompt is read and the first token waits."""
+        """Whether the next mask is known. Until it is, prefill goes on and sampling waits."""
 
     def masks(self, drafts: Sequence[int]) -> list[bytes | None]:
-        """The mask for the next token, then one after each draft, up to the first forbidden one."""
+        """The mask for the next token, then one after each draft. Drafts with none are dropped."""
 
-    def advance(self, token: int) -> None: ...
+    def advance(self, tokens: Sequence[int]) -> None: ...
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,4 +48,4 @@ class Request:
     targets: Targets = Targets()
     priority: int = 0  # Lower goes first.
     partition: str = ""  # Requests share cached prefixes only within one.
-    admitted: bool = False  # It belongs with an earlier request, which was not refused.
+    cache_key: str | None = None  # A request replaces the read-ahead that has its key.

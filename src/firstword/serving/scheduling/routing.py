@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from firstword.serving.scheduling.cost import CostModel
-from firstword.serving.scheduling.policies import streaming_load
+from firstword.serving.scheduling.policies import decode_shape
 from firstword.serving.scheduling.scheduler import Scheduler
 
-# Reading again what another replica has cached also holds up those who come next, and evicts.
-READING_WEIGHT = 3.0
+# A prefill counts for more than its own time: it also delays later requests, and evicts pages.
+PREFILL_WEIGHT = 3.0
 
 
 @dataclass(frozen=True, slots=True)
 class Offer:
-    """What one replica holds out to one request."""
+    """One replica's state, as it bears on one request."""
 
     backlog_s: float
     cached_tokens: int
@@ -21,10 +21,10 @@ class Offer:
 
 
 def backlog_s(scheduler: Scheduler) -> float:
-    """The prompts that wait to be read there, and a step of its streams."""
-    streams = scheduler.streams
-    step_s = scheduler.cost.seconds(streaming_load(streams)) if streams else 0.0
-    return step_s + sum(task.reading_s for task in scheduler.readers)
+    """All the prefill that is queued, and one decode step."""
+    decoding = scheduler.decoding
+    step_s = scheduler.cost.seconds(decode_shape(decoding)) if decoding else 0.0
+    return step_s + sum(task.prefill_left_s for task in scheduler.prefilling)
 
 
 def earliest(prompt_tokens: int, offers: Sequence[Offer]) -> int:
@@ -32,7 +32,7 @@ def earliest(prompt_tokens: int, offers: Sequence[Offer]) -> int:
 
     def first_token_s(index: int) -> float:
         offer = offers[index]
-        reading_s = offer.cost.reading_s(min(offer.cached_tokens, prompt_tokens), prompt_tokens)
-        return offer.backlog_s + READING_WEIGHT * reading_s
+        prefill_s = offer.cost.prefill_s(min(offer.cached_tokens, prompt_tokens), prompt_tokens)
+        return offer.backlog_s + PREFILL_WEIGHT * prefill_s
 
     return min(range(len(offers)), key=first_token_s)

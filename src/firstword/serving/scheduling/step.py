@@ -27,7 +27,7 @@ class Segment:
     tokens: Sequence[int]
     pages: Sequence[int]  # Of the whole task, up to the end of this segment at least.
     draws: Sequence[Draw] = ()
-    drafts: int = 0  # How many of the last tokens are guesses, to be checked against the samples.
+    drafts: int = 0  # How many of the last tokens are drafts, to be verified against the samples.
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +40,8 @@ class PageCopy:
 class Step:
     segments: Sequence[Segment]
     copies: Sequence[PageCopy] = ()  # Made first and in order, even if the step is abandoned.
-    planned_s: float = 0.0
-    abandonable: bool = False
+    planned_s: float = 0.0  # When it is handed to the backend.
+    abandonable: bool = False  # It holds background work, and an arrival may interrupt it.
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,7 +18,7 @@ class Finish(StrEnum):
 class Task:
     """It has so many tokens known and so many computed, and each step narrows the gap.
 
-    There are no phases: reading a prompt, streaming, and catching up after preemption are the same.
+    There are no phases: chunked prefill, decode and recomputing after preemption are the same.
     """
 
     def __init__(self, number: int, request: Request, usual_reply_tokens: float) -> None:
@@ -27,7 +27,7 @@ class Task:
         self.usual_reply_tokens = usual_reply_tokens
         self.tokens = list(request.prompt)
         self.background = request.purpose is Purpose.READ_AHEAD
-        self.lease = PageTable(
+        self.page_table = PageTable(
             SHARED if request.purpose is Purpose.PIN else request.partition,
             counts_as_reuse=not self.background,
         )
@@ -35,11 +35,12 @@ class Task:
         self.next_draw = 1 if request.purpose is Purpose.SCORE else len(self.tokens)
         self.priority = request.priority
         self.deadline_s = request.arrival_s + request.targets.ttft_s
-        self.reading_s = 0.0  # Predicted, for the tokens that are known and not computed.
-        self.reply_s = 0.0  # Predicted on arrival, for streaming its reply.
+        self.prefill_left_s = 0.0  # Predicted, for the tokens that are known and not computed.
+        self.decode_s = 0.0  # Predicted on arrival, for its whole reply.
         self.prefill_s = 0.0  # Its own part in the steps up to its first token.
-        self.cached_tokens = len(self.tokens)  # Falls as it reads its prompt.
+        self.cached_tokens = len(self.tokens)  # Falls by each token that is prefilled.
         self.first_token_s: float | None = None
+        self.restoring = False  # Pages of its prompt are on their way from the disk cache.
         self.ended = False
 
     @property
@@ -48,11 +49,11 @@ class Task:
 
     @property
     def computed(self) -> int:
-        return self.lease.length
+        return self.page_table.length
 
     @property
     def remaining(self) -> int:
-        return len(self.tokens) - self.lease.length
+        return len(self.tokens) - self.page_table.length
 
     @property
     def generated(self) -> int:
@@ -73,9 +74,14 @@ class Task:
     def can_draw(self) -> bool:
         return self.request.constraint is None or self.request.constraint.ready
 
+    @property
+    def blocked(self) -> bool:
+        """It waits for work outside the engine's thread: a disk restore, or its grammar's mask."""
+        return self.restoring or (self.first_token_s is not None and not self.can_draw)
+
     def segment(self, count: int, drafts: Sequence[int] = ()) -> Segment:
         """Its next `count` tokens, and after the last known one, those drafts that may follow."""
-        start, end = self.lease.length, self.lease.length + count
+        start, end = self.page_table.length, self.page_table.length + count
         draws = self._scores(end) if self.next_draw < len(self.tokens) else []
         # Draws belong to a segment's last tokens, so scores need the last token to have one too.
         if end == len(self.tokens) and (self.request.max_tokens or draws):
@@ -85,7 +91,7 @@ class Task:
             for index, mask in enumerate(masks):
                 draws.append(self.draw(drafts[:index], mask))
         tokens = [*self.tokens[start:end], *drafts]
-        return Segment(self.id, start, tokens, self.lease.pages.copy(), draws, len(drafts))
+        return Segment(self.id, start, tokens, self.page_table.pages.copy(), draws, len(drafts))
 
     def draw(self, drafts: Sequence[int], mask: bytes | None) -> Draw:
         """For the token that comes after those known and `drafts`."""
@@ -105,6 +111,4 @@ class Task:
         self.tokens.append(token)
         if token in self.request.end_tokens:
             return Finish.STOP
-        if self.request.constraint:
-            self.request.constraint.advance(token)
         return Finish.LENGTH if self.generated >= self.request.max_tokens else None

@@ -15,9 +15,10 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from firstword.errors import FirstwordError
-from firstword.serving.server.refusals import refuse
+from firstword.serving.server.routes import ROUTES, refuse
 
 ANY = "*"
+_OPEN_PATHS = {"/", *(route.path for route in ROUTES if not route.needs_key)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +81,7 @@ class Access:
     def _identify(self, request: Request) -> None:
         request.state.tenant = ""
         path = request.scope["path"]
-        if not self.key_digests or path in ("/", "/health") or path.startswith("/assets/"):
+        if not self.key_digests or path in _OPEN_PATHS or path.startswith("/assets/"):
             return
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         offers = [

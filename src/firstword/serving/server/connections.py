@@ -1,4 +1,7 @@
-"""Bounds how many connections are open, and how long a silent one stays."""
+"""Bounds how many connections are open, and how long a silent one stays.
+
+It extends a protocol class that uvicorn does not document, so uvicorn has a version ceiling.
+"""
 
 import asyncio
 import re
@@ -11,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from firstword.errors import Overloaded
-from firstword.serving.server.refusals import refuse
+from firstword.serving.server.routes import refuse
 
 _SPARE_FILES = 256  # For the model, the disk cache, and the connections that are being refused.
 _SURPLUS_SILENCE_S = 2

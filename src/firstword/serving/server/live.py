@@ -1,49 +1,40 @@
 """What the Live page shows of a running server. It holds no text of any request."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
 from firstword.records.percentiles import nearest_rank
 from firstword.records.record import RequestRecord, ServerTimings
 from firstword.records.summary import Target, answered
-
-if TYPE_CHECKING:
-    from firstword.serving.engine.runtime import Runtime
+from firstword.serving.engine.runtime import Runtime
 
 _PERCENTILES = {"p50": 0.5, "p95": 0.95, "p99": 0.99}
 _MOST_DRAWN = 300
 
 
-class LiveTuner(Protocol):
-    def hear(self, record: RequestRecord, prompt: Sequence[int], partition: str) -> None: ...
-
-    def status(self) -> dict[str, Any]:
-        """What it is doing, and its latest decisions."""
-
-
 @dataclass(frozen=True, slots=True)
 class Live:
-    runtime: "Runtime"
+    runtime: Runtime
     recent: Iterable[tuple[str, RequestRecord]]  # By partition. Another thread adds to them.
-    tuner: LiveTuner | None = None
+    tuning: Callable[[], dict[str, Any]] | None = None  # The autotuner's state and decisions.
 
     @property
     def model(self) -> str:
-        return self.runtime.checkpoint.name
+        return self.runtime.processor.checkpoint.name
 
     def snapshot(self, window_s: float, tenant: str) -> dict[str, Any]:
         """The holder of an API key sees only the requests that were made with it."""
         own = [record for partition, record in list(self.recent) if partition.startswith(tenant)]
-        scheduler, targets = self.runtime.loop.scheduler, self.runtime.targets
+        stats, targets = self.runtime.driver.stats, self.runtime.targets
         target = Target.from_seconds(targets.ttft_s, targets.tpot_s)
         return summarize(own, target, time.time(), window_s) | {
-            "streaming": len(scheduler.streams),
-            "waiting": len(scheduler.readers),
-            "reading_ahead": len(scheduler.background),
-            "cache_filled": 1 - scheduler.cache.free_pages / scheduler.cache.pages,
-            "tuning": self.tuner.status() if self.tuner else None,
+            "streaming": stats.decoding,
+            "waiting": stats.prefilling,
+            "reading_ahead": stats.background,
+            "cache_filled": stats.filled_share,
+            "tuning": self.tuning() if self.tuning else None,
         }
 
 

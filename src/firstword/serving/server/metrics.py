@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily, Metric
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from firstword.records.record import Outcome
+from firstword.serving.engine.driver import Driver
 from firstword.serving.engine.job import ReplySummary
 from firstword.serving.scheduling.request import Targets
-from firstword.serving.scheduling.scheduler import Scheduler
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.4, 0.6, 0.8, 1)
 _SECONDS_BUCKETS = (*_SECONDS, 1.5, 2.5, 5, 10, 20, 40, 80, 160, 640)
@@ -17,10 +17,9 @@ _TOKEN_BUCKETS = tuple(step * 10**power for power in range(6) for step in (1, 2,
 
 
 class Metrics:
-    def __init__(self, model: str, scheduler: Scheduler) -> None:
-        self._model, self._registry = model, CollectorRegistry()
-        self._registry.register(_Totals(model, scheduler))
-        self._watch(scheduler)
+    def __init__(self, driver: Driver) -> None:
+        self._model, self._registry = driver.stats.settings.model, CollectorRegistry()
+        self._registry.register(_EngineCollector(driver))
         counter, histogram = self._counter, self._histogram
         self._finished = self._family("request_success", "Replies that ended.", "finished_reason")
         self._failed = self._family("request_failure", "Requests that got no reply.", "outcome")
@@ -76,26 +75,6 @@ class Metrics:
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
-    def _watch(self, scheduler: Scheduler) -> None:
-        cache = scheduler.cache
-        for name, meaning, read in (
-            ("num_requests_running", "Replies being streamed.", lambda: len(scheduler.streams)),
-            ("num_requests_waiting", "Before their first token.", lambda: len(scheduler.readers)),
-            ("num_requests_reading_ahead", "In the background.", lambda: len(scheduler.background)),
-            (
-                "kv_cache_usage_perc",
-                "The share of pages that requests hold, from 0 to 1.",
-                lambda: 1 - cache.available_pages / cache.pages,
-            ),
-            (
-                "kv_cache_filled_perc",
-                "The same, with the pages that are only cached.",
-                lambda: 1 - cache.free_pages / cache.pages,
-            ),
-        ):
-            gauge = Gauge(name, meaning, ["model_name"], "firstword", registry=self._registry)
-            gauge.labels(self._model).set_function(read)
-
     def _family(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(name, meaning, ["model_name", *labels], "firstword", registry=self._registry)
 
@@ -111,14 +90,25 @@ class Metrics:
         return family.labels(self._model)
 
 
-class _Totals(Collector):
-    """Counters that the scheduler keeps itself."""
+class _EngineCollector(Collector):
+    """What the engine's latest snapshot says."""
 
-    def __init__(self, model: str, scheduler: Scheduler) -> None:
-        self._model, self._scheduler = model, scheduler
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
 
     def collect(self) -> Iterator[Metric]:
-        meaning = "Times that a request gave up its pages."
-        family = CounterMetricFamily("firstword_num_preemptions", meaning, labels=["model_name"])
-        family.add_metric([self._model], self._scheduler.preemptions)
-        yield family
+        stats, gauge, counter = self._driver.stats, GaugeMetricFamily, CounterMetricFamily
+        preempted = "Times that a request gave up its pages."
+        held = "The share of pages that requests hold, from 0 to 1."
+        filled = "The same, with the pages that are only cached."
+        for kind, name, meaning, value in (
+            (counter, "num_preemptions", preempted, stats.preemptions),
+            (gauge, "num_requests_running", "Replies being streamed.", stats.decoding),
+            (gauge, "num_requests_waiting", "Before their first token.", stats.prefilling),
+            (gauge, "num_requests_reading_ahead", "In the background.", stats.background),
+            (gauge, "kv_cache_usage_perc", held, stats.held_share),
+            (gauge, "kv_cache_filled_perc", filled, stats.filled_share),
+        ):
+            family = kind(f"firstword_{name}", meaning, labels=["model_name"])
+            family.add_metric([stats.settings.model], value)
+            yield family

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from firstword.serving.engine.job import Job, Prompt
-from firstword.serving.engine.runtime import Runtime
+from firstword.serving.engine.processor import Processor
 from firstword.serving.scheduling.request import Targets
 from firstword.serving.server import limits
 from firstword.serving.server.bodies import Body, Items
@@ -54,12 +54,15 @@ class GenerationOptions(Body):
     cache_salt: _Key = Field("", description="Only requests with the same one share a cache.")
 
     @abstractmethod
-    def jobs(self, runtime: Runtime, caller: Caller) -> Sequence[Job]:
+    def prompts(self) -> Sequence[Prompt]: ...
+
+    @abstractmethod
+    def jobs(self, processor: Processor, caller: Caller) -> Sequence[Job]:
         """One for each choice of the reply."""
 
     def job(
         self,
-        runtime: Runtime,
+        processor: Processor,
         caller: Caller,
         prompt: Prompt,
         *,
@@ -68,7 +71,7 @@ class GenerationOptions(Body):
         stop_tokens: frozenset[int] = frozenset(),
         **particulars: Any,
     ) -> Job:
-        sampling = runtime.sampling(
+        sampling = processor.sampling(
             temperature=self.temperature,
             top_p=self.top_p,
             top_k=self.top_k and max(0, self.top_k),

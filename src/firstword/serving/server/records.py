@@ -1,10 +1,25 @@
 """The record of a request, for the log and for the pages."""
 
+import hmac
+from collections.abc import Sequence
+from dataclasses import replace
 from time import perf_counter, time
 
-from firstword.records.record import Latency, Outcome, RequestRecord, TokenCounts
+from firstword.records.record import Latency, Outcome, Prefix, RequestRecord, TokenCounts
 from firstword.serving.engine.job import ReplySummary
 from firstword.serving.server.exchange import Choice
+
+RECENT_RECORDS = 2000  # Kept for the Live page.
+
+
+def with_prefix(
+    record: RequestRecord, prompt: Sequence[int], partition: str, secret: bytes
+) -> RequestRecord:
+    """With the prompt's keyed hashes. Those of different partitions never agree."""
+    if record.outcome is Outcome.INVALID:  # Its tokens may not even be numbers that can be hashed.
+        return record
+    salt = hmac.digest(secret, ascii(partition).encode(), "sha256")
+    return replace(record, prefix=Prefix.of(prompt, salt))
 
 
 def record_reply(choice: Choice, arrival_s: float, summary: ReplySummary) -> RequestRecord:

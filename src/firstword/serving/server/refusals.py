@@ -3,15 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Self
 
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.requests import ClientDisconnect
 
 from firstword.errors import EngineStopped, InvalidRequest, Overloaded
 from firstword.serving.server.bodies import Json
-from firstword.serving.server.delivery import json_response
+from firstword.serving.server.delivery import event, named_event
 
 _OPENAI_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _ANTHROPIC_TYPES = {
@@ -23,6 +23,12 @@ _ANTHROPIC_TYPES = {
     500: "api_error",
     503: "api_error",
 }
+
+
+class ErrorFormat(Enum):
+    OPENAI = auto()
+    RESPONSES = auto()  # As OpenAI's, except inside a stream.
+    ANTHROPIC = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,24 +56,24 @@ class Refusal:
                 return cls(503, str(error))
         return cls(500, "The server has a bug. Its log has the details.")
 
-    def for_openai(self) -> Json:
+    def body(self, errors: ErrorFormat) -> Json:
+        if errors is ErrorFormat.ANTHROPIC:
+            kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+            error = {"type": kind, "message": self.message, "code": self.code}
+            return {"type": "error", "error": error}
         kind = _OPENAI_TYPES.get(self.status, "invalid_request_error")
         error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
         return {"error": error}
 
-    def for_anthropic(self) -> Json:
-        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        error = {"type": kind, "message": self.message, "code": self.code}
-        return {"type": "error", "error": error}
-
-    def for_failed_response(self) -> Json:
-        """The fields that mark a response of the Responses dialect as failed."""
+    def event(self, errors: ErrorFormat, response: Json | None = None, number: int = 0) -> bytes:
+        """Ends a stream. In Responses it is event `number` of a `response`, if one has begun."""
+        if errors is ErrorFormat.ANTHROPIC:
+            return named_event("error", error=self.body(errors)["error"])
+        if errors is ErrorFormat.OPENAI:
+            return event(self.body(errors))
         code = "invalid_prompt" if self.status == 400 else "server_error"
-        return {"status": "failed", "error": {"code": code, "message": self.message}}
-
-
-async def refuse(request: Request, error: Exception) -> Response:
-    refusal = Refusal.of(error)
-    anthropic = "anthropic-version" in request.headers or "/v1/messages" in request.scope["path"]
-    body = refusal.for_anthropic() if anthropic else refusal.for_openai()
-    return json_response(body, refusal.status, refusal.headers)
+        error = {"code": code, "message": self.message}
+        if response is None:
+            return named_event("error", sequence_number=number, param=None, **error)
+        failed = response | {"status": "failed", "error": error}
+        return named_event("response.failed", sequence_number=number, response=failed)

@@ -12,7 +12,7 @@ from firstword.serving.server.service import Service
 
 
 async def health(service: Service, _: Request) -> Response:
-    if stopped := service.runtime.loop.stopped:
+    if stopped := service.runtime.driver.stopped:
         raise stopped
     return json_response({"status": "ok"})
 
@@ -33,13 +33,13 @@ async def models(service: Service, _: Request) -> Response:
 
 def _describe(service: Service) -> Json:
     """With the fields of both OpenAI and Anthropic, whose clients ask at the same path."""
-    name = service.runtime.checkpoint.name
+    name = service.processor.checkpoint.name
     return {
         "id": name,
         "object": "model",
         "created": service.started_s,
         "owned_by": "firstword",
-        "max_model_len": service.runtime.context_tokens,
+        "max_model_len": service.processor.context_tokens,
         "type": "model",
         "display_name": name,
         "created_at": datetime.fromtimestamp(service.started_s, UTC),

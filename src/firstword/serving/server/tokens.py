@@ -30,34 +30,34 @@ class DetokenizeRequest(Body):
 
 async def tokenizer_info(service: Service, _: Request) -> Response:
     """lm-eval uses a server's tokenizer only if this answers."""
-    checkpoint = service.runtime.checkpoint
+    checkpoint = service.processor.checkpoint
     names = ("bos_token", "eos_token", "pad_token")
     tokens = {name: checkpoint.named_tokens.get(name) or None for name in names}
     return json_response(tokens | {"chat_template": checkpoint.chat_template})
 
 
 async def tokenize(service: Service, request: Request) -> Response:
-    runtime, vocabulary = service.runtime, service.runtime.vocabulary
+    processor, vocabulary = service.processor, service.processor.vocabulary
 
     def answer(body: TokenizeRequest) -> Response:
         if (body.prompt is None) == (not body.messages):
             raise InvalidRequest("Give either prompt or messages.", param="prompt")
         if body.prompt is None:
-            tokens = vocabulary.encode(runtime.render(body.conversation()))
+            tokens = vocabulary.encode(processor.render(body.conversation()))
         else:
             tokens = vocabulary.encode(body.prompt, add_start=body.add_special_tokens)
         names = list(map(vocabulary.name_of, tokens)) if body.return_token_strs else None
-        counts = {"count": len(tokens), "max_model_len": runtime.context_tokens}
+        counts = {"count": len(tokens), "max_model_len": processor.context_tokens}
         return json_response(counts | {"tokens": tokens, "token_strs": names})
 
     return await service.read(request, TokenizeRequest, answer)
 
 
 async def detokenize(service: Service, request: Request) -> Response:
-    vocabulary = service.runtime.vocabulary
+    vocabulary = service.processor.vocabulary
 
     def answer(body: DetokenizeRequest) -> Response:
-        service.runtime.check_tokens(body.tokens, "tokens")
+        service.processor.check_tokens(body.tokens, "tokens")
         detokenizer = Detokenizer(vocabulary, starts_text=True, shown=vocabulary.controls)
         text = "".join(map(detokenizer.add, body.tokens)) + detokenizer.finish()
         return json_response({"prompt": text})

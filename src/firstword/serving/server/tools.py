@@ -2,10 +2,9 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
-from pydantic_core import from_json
 
 from firstword.errors import InvalidRequest
 from firstword.serving.server.bodies import Body, Json
@@ -26,7 +25,7 @@ class Function(Body):
         return {"type": "function", "function": described | {"parameters": self.parameters}}
 
 
-def demands(
+def output_constraints(
     functions: Sequence[Function],
     mode: Mode,
     *,
@@ -55,23 +54,6 @@ def demands(
         must_call=mode == "required",
         one_call=not parallel,
     )
-
-
-def past_call(identifier: str, name: str, arguments: str | Json) -> Json:
-    """Templates take arguments as an object. Those that are not JSON stay as they were written."""
-    parsed: Any = arguments or {}
-    if isinstance(parsed, str):
-        try:
-            parsed = from_json(parsed)
-        except ValueError:
-            parsed = arguments
-    return {"id": identifier, "type": "function", "function": {"name": name, "arguments": parsed}}
-
-
-def assistant_message(text: str, thought: str = "", calls: Sequence[Json] = ()) -> Json:
-    """Templates ask whether a key is there, so an empty one is left out."""
-    extras = {"reasoning_content": thought, "tool_calls": calls}
-    return {"role": "assistant", "content": text} | {k: v for k, v in extras.items() if v}
 
 
 def thinking_variables(effort: str | None) -> Json:

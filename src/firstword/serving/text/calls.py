@@ -1,4 +1,4 @@
-"""How each family of models writes a tool call. The grammar and the reader both follow this."""
+"""How each family of models writes a tool call. The grammar and the parser both follow this."""
 
 from dataclasses import dataclass
 

@@ -15,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from firstword.errors import FirstwordError, InvalidRequest
 from firstword.serving.text.calls import GENERIC, SYNTAXES, CallSyntax
-from firstword.serving.text.layout import THOUGHT_MARKERS, Layout, OutputConstraints
+from firstword.serving.text.layout import REASONING_MARKERS, Layout, OutputConstraints
 from firstword.serving.text.messages import (
     Message,
     Tool,
@@ -30,7 +30,7 @@ from firstword.serving.text.vocabulary import Vocabulary
 # nothing to a model, and would make every request miss the cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 _NEXT_WORDS = "\ufdd2"
-_TAIL_TOKENS = 16  # Enough to spell a thought's marker and the blanks after it.
+_TAIL_TOKENS = 16  # Enough to spell a reasoning marker and the blanks after it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ class Conversation:
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
     variables: Mapping[str, Any] = field(default_factory=dict)  # Further ones for the template.
-    invite_reply: bool = True
+    add_generation_prompt: bool = True
     unfinished: bool = False  # The reply is the rest of the last message.
 
     def followed_by(self, *messages: Message) -> "Conversation":
@@ -72,15 +72,15 @@ class ChatTemplate:
         except TemplateError as error:
             raise FirstwordError(f"The model's chat template is broken: {error}.") from None
         self._vocabulary = vocabulary
-        self._thought = next((m for m in THOUGHT_MARKERS if m.is_in(source)), None)
+        self._reasoning = next((m for m in REASONING_MARKERS if m.is_in(source)), None)
         self.own_syntax = self._find_syntax()
 
     @property
     def markers(self) -> frozenset[int]:
-        """The control tokens that a reply's text must keep, to be read as thought and calls."""
+        """The control tokens that a reply's text must keep, to be parsed as reasoning and calls."""
         literals = list((self.own_syntax or GENERIC).literals)
-        if self._thought:
-            literals += [self._thought.opening, self._thought.closing]
+        if self._reasoning:
+            literals += [self._reasoning.opening, self._reasoning.closing]
         tokens = self._vocabulary.encode(" ".join(literals))
         return frozenset(filter(self._vocabulary.is_control, tokens))
 
@@ -104,15 +104,15 @@ class ChatTemplate:
             following |= {"role": "tool", "tool_call_id": calls[0]["id"]}
         return self._until_next_words(conversation.followed_by(following))
 
-    def layout(self, demands: OutputConstraints, prompt: Sequence[int]) -> Layout:
-        """For the reply to a prompt, whose end may have opened a thought or ruled one out."""
-        syntax, thought = self.own_syntax or GENERIC, self._thought
-        if thought is None:
-            return Layout(demands, syntax)
+    def layout(self, constraints: OutputConstraints, prompt: Sequence[int]) -> Layout:
+        """For the reply to a prompt, whose end may have opened or closed the reasoning."""
+        syntax, reasoning = self.own_syntax or GENERIC, self._reasoning
+        if reasoning is None:
+            return Layout(constraints, syntax)
         tail = self._vocabulary.spell(prompt[-_TAIL_TOKENS:]).decode(errors="ignore").rstrip()
-        if tail.endswith(thought.closing):
-            return Layout(demands, syntax)
-        return Layout(demands, syntax, thought, tail.endswith(thought.opening))
+        if tail.endswith(reasoning.closing):
+            return Layout(constraints, syntax)
+        return Layout(constraints, syntax, reasoning, tail.endswith(reasoning.opening))
 
     def _until_next_words(self, conversation: Conversation) -> str:
         return self.render(conversation).rpartition(_NEXT_WORDS)[0]
@@ -152,20 +152,20 @@ class ChatTemplate:
     def _run(self, conversation: Conversation) -> str:
         return self._template.render(
             {
-                **self._disguised(conversation.variables),
-                "messages": self._disguised(conversation.messages),
-                "tools": self._disguised(conversation.tools) or None,
-                "add_generation_prompt": conversation.invite_reply,
+                **self._escaped(conversation.variables),
+                "messages": self._escaped(conversation.messages),
+                "tools": self._escaped(conversation.tools) or None,
+                "add_generation_prompt": conversation.add_generation_prompt,
             }
         )
 
-    def _disguised(self, value: Any) -> Any:
+    def _escaped(self, value: Any) -> Any:
         if isinstance(value, str):
             return self._vocabulary.escape(value)
         if isinstance(value, Mapping):
-            return {self._disguised(key): self._disguised(item) for key, item in value.items()}
+            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self._disguised(item) for item in value]
+            return [self._escaped(item) for item in value]
         return value
 
 

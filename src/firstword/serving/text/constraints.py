@@ -18,27 +18,22 @@ MOST_GRAMMAR_BYTES = 2**20
 _REMEMBERED_GRAMMARS = 16
 
 
-class GrammarConstraint:
-    """The scheduler's `Constraint`. It is made before its grammar is, so that reading can start."""
+class GrammarMatcher:
+    """One reply's place in its grammar. A mask usually takes microseconds, but can take seconds."""
 
-    def __init__(self, end_tokens: Collection[int]) -> None:
-        self._end_tokens = end_tokens
-        self._matcher: LLMatcher | None = None
+    def __init__(self, matcher: "LLMatcher", end_tokens: Collection[int]) -> None:
+        self._matcher, self._end_tokens = matcher, end_tokens
 
-    def follow(self, matcher: "LLMatcher") -> None:
-        self._matcher = matcher.deep_copy()
-
-    @property
-    def ready(self) -> bool:
-        return self._matcher is not None
+    def copy(self) -> "GrammarMatcher":
+        return GrammarMatcher(self._matcher.deep_copy(), self._end_tokens)
 
     @property
     def failure(self) -> InvalidRequest | None:
-        """A grammar can prove too hard only once it is in use. It then ends the reply."""
-        return _refusal(self._matcher) if self._matcher and self._matcher.is_error() else None
+        """A grammar can prove too hard only once it is in use. It then allows only the end."""
+        return _refusal(self._matcher) if self._matcher.is_error() else None
 
     def masks(self, drafts: Sequence[int]) -> list[bytes | None]:
-        assert self._matcher
+        """The mask for the next token, then one after each draft, up to the first forbidden one."""
         masks: list[bytes | None] = [self._matcher.compute_bitmask()]
         for draft in takewhile(lambda token: token not in self._end_tokens, drafts):
             if not _allows(masks[-1], draft) or not self._matcher.consume_token(draft):
@@ -48,10 +43,10 @@ class GrammarConstraint:
             self._matcher.rollback(len(masks) - 1)
         return masks
 
-    def advance(self, token: int) -> None:
-        assert self._matcher
-        if token not in self._end_tokens:  # One comes here only if the caller ignores it.
-            self._matcher.consume_token(token)
+    def advance(self, tokens: Sequence[int]) -> None:
+        for token in tokens:
+            if token not in self._end_tokens:  # One comes here only under `ignore_eos`.
+                self._matcher.consume_token(token)
 
 
 class GrammarCompiler:
@@ -65,14 +60,14 @@ class GrammarCompiler:
         self._end_tokens, self._shown = end_tokens, shown
         self._remembered = lru_cache(_REMEMBERED_GRAMMARS)(self._compile)
 
-    def compile(self, layout: Layout, partition: str = "") -> "LLMatcher":
+    def compile(self, layout: Layout, partition: str = "") -> GrammarMatcher:
         """A grammar is remembered within its partition, so that timing betrays it to no other."""
         matcher = self._remembered(write_grammar(layout), partition)
         if matcher.is_error():
             matcher = self._remembered(write_grammar(layout, patterns=False), partition)
         if matcher.is_error():
             raise _refusal(matcher)
-        return matcher
+        return GrammarMatcher(matcher.deep_copy(), self._end_tokens)
 
     def _compile(self, grammar: str, _partition: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits

@@ -10,52 +10,52 @@ from firstword.serving.text.schemas import answer_schema, arguments_schema
 def write_grammar(layout: Layout, *, patterns: bool = True) -> str:
     """`patterns` is whether to enforce those of schemas that are not strict."""
     rules = [r"ANY: /(?s:.*)/", r"BLANKS: /[ \n]*/", r"GAP: /[ \n]{1,2}/"]
-    demands = layout.demands
-    free = demands.answer is None and not demands.must_call
+    constraints = layout.constraints
+    free = constraints.answer is None and not constraints.must_call
     rules += _start(layout, "body" if free else "GAP? body")
     rules += _free_body(layout) if free else _fixed_body(layout, patterns)
-    if demands.functions:
+    if constraints.functions:
         rules += _calls(layout, patterns)
     return "\n".join(rules)
 
 
-def _start(layout: Layout, after_thought: str) -> Iterator[str]:
-    if layout.thought is None:
+def _start(layout: Layout, after_reasoning: str) -> Iterator[str]:
+    if layout.reasoning is None:
         yield "start: body"
         return
-    opening = "" if layout.starts_in_thought else _quoted(layout.thought.opening)
-    yield f"start: thought {after_thought}" + (" | body" if opening else "")
-    yield f"thought[lazy]: {opening} ANY {_quoted(layout.thought.closing)}"
+    opening = "" if layout.starts_in_reasoning else _quoted(layout.reasoning.opening)
+    yield f"start: reasoning {after_reasoning}" + (" | body" if opening else "")
+    yield f"reasoning[lazy]: {opening} ANY {_quoted(layout.reasoning.closing)}"
 
 
 def _free_body(layout: Layout) -> Iterator[str]:
     """Any text, until it has a trigger. With no function to call, it cannot have one."""
     before = "ANY" if layout.calls_after_text else "BLANKS"
-    unthought = f" & ~({_quoted(layout.thought.opening)} ANY)" if layout.thought else ""
+    not_reasoning = f" & ~({_quoted(layout.reasoning.opening)} ANY)" if layout.reasoning else ""
     triggers = " | ".join(_quoted(opening.trigger) for opening in layout.openings)
-    yield f"TEXT: ANY & ~({before} ({triggers}) ANY){unthought}"
+    yield f"TEXT: ANY & ~({before} ({triggers}) ANY){not_reasoning}"
     bodies = ["TEXT?"]
-    for number, opening in enumerate(layout.openings if layout.demands.functions else ()):
-        yield f"HEAD_{number}: ({before} {_quoted(opening.trigger)}){unthought}"
+    for number, opening in enumerate(layout.openings if layout.constraints.functions else ()):
+        yield f"HEAD_{number}: ({before} {_quoted(opening.trigger)}){not_reasoning}"
         yield f"head_{number}[lazy]: HEAD_{number}"
         bodies.append(f"head_{number} {_quoted(opening.to_name)} calls")
     yield "body: " + " | ".join(bodies)
 
 
 def _fixed_body(layout: Layout, patterns: bool) -> Iterator[str]:
-    demands, bodies = layout.demands, []
-    if demands.answer and not demands.must_call:
-        yield f"answer: %json {answer_schema(demands.answer, patterns=patterns)}"
+    constraints, bodies = layout.constraints, []
+    if constraints.answer and not constraints.must_call:
+        yield f"answer: %json {answer_schema(constraints.answer, patterns=patterns)}"
         bodies.append("answer")
-    if demands.functions:
+    if constraints.functions:
         bodies += [f"{_quoted(o.trigger + o.to_name)} calls" for o in layout.openings]
     yield "body: " + " | ".join(bodies)
 
 
 def _calls(layout: Layout, patterns: bool) -> Iterator[str]:
-    syntax, functions = layout.syntax, layout.demands.functions or {}
+    syntax, functions = layout.syntax, layout.constraints.functions or {}
     more = ""
-    if syntax.to_next_name and not layout.demands.one_call:
+    if syntax.to_next_name and not layout.constraints.one_call:
         more = f"({_quoted(syntax.to_next_name)} call)*"
     yield f"calls: call {more} {_quoted(syntax.closing)}"
     yield "call: " + " | ".join(f"call_{number}" for number in range(len(functions)))

@@ -1,4 +1,4 @@
-"""What a reply may consist of: a thought, then text or JSON, then tool calls."""
+"""What a reply may consist of: reasoning, then text or JSON, then tool calls."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -32,29 +32,32 @@ class ReasoningMarkers:
         return self.opening in text or self.closing in text
 
 
-THOUGHT_MARKERS = (ReasoningMarkers("<think>", "</think>"), ReasoningMarkers("[THINK]", "[/THINK]"))
+REASONING_MARKERS = (
+    ReasoningMarkers("<think>", "</think>"),
+    ReasoningMarkers("[THINK]", "[/THINK]"),
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    """The caller's demands, in one model's notation."""
+    """The caller's constraints, in one model's notation."""
 
-    demands: OutputConstraints = OutputConstraints()
+    constraints: OutputConstraints = OutputConstraints()
     syntax: CallSyntax = GENERIC
-    thought: ReasoningMarkers | None = None  # None if the reply cannot think.
-    starts_in_thought: bool = False
+    reasoning: ReasoningMarkers | None = None  # None if the reply cannot think.
+    starts_in_reasoning: bool = False
 
     @property
     def needs_grammar(self) -> bool:
-        return self.demands.answer is not None or self.demands.functions is not None
+        return self.constraints.answer is not None or self.constraints.functions is not None
 
     @property
     def openings(self) -> Sequence[Opening]:
         """Beside an answer in JSON, an opening that looks like one would be ambiguous."""
-        if self.demands.answer is None or self.demands.must_call:
+        if self.constraints.answer is None or self.constraints.must_call:
             return self.syntax.openings
         return [opening for opening in self.syntax.openings if opening.trigger[0] != "{"]
 
     @property
     def calls_after_text(self) -> bool:
-        return self.syntax.after_text and self.demands.answer is None
+        return self.syntax.after_text and self.constraints.answer is None

@@ -1,9 +1,11 @@
-"""Rewrites messages for a template that could not take them as they are."""
+"""Messages as chat templates take them, and rewrites for templates that are stricter."""
 
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+from pydantic_core import from_json
 
 from firstword.serving.text.calls import GENERIC
 
@@ -17,6 +19,25 @@ You can call these functions:
 To call one, write its name and its arguments like this, and wait for the result:
 {example}
 If you need none of them, just answer."""
+
+
+def past_call(identifier: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
+    """Templates take arguments as an object. Those that are not JSON stay as they were written."""
+    parsed: Any = arguments or {}
+    if isinstance(parsed, str):
+        try:
+            parsed = from_json(parsed)
+        except ValueError:
+            parsed = arguments
+    return {"id": identifier, "type": "function", "function": {"name": name, "arguments": parsed}}
+
+
+def assistant_message(
+    text: str, reasoning: str = "", calls: Sequence[dict[str, Any]] = ()
+) -> dict[str, Any]:
+    """Templates ask whether a key is there, so an empty one is left out."""
+    extras = {"reasoning_content": reasoning, "tool_calls": calls}
+    return {"role": "assistant", "content": text} | {k: v for k, v in extras.items() if v}
 
 
 def with_tools_in_words(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
@@ -35,12 +56,12 @@ def with_tools_in_words(messages: Sequence[Message], tools: Sequence[Tool]) -> l
         rewritten.append(message)
     if not tools:
         return rewritten
-    lesson = _TOOLS_PROMPT.format(
+    instructions = _TOOLS_PROMPT.format(
         functions="\n".join(_json(tool.get("function", tool)) for tool in tools),
         example=GENERIC.write("NAME", '{"PARAMETER": VALUE}'),
     )
     own = rewritten.pop(0)["content"] if rewritten and rewritten[0]["role"] == "system" else ""
-    return [{"role": "system", "content": _joined(own, lesson)}, *rewritten]
+    return [{"role": "system", "content": _joined(own, instructions)}, *rewritten]
 
 
 def with_short_ids(messages: Iterable[Message]) -> Iterator[Message]:

@@ -1,4 +1,4 @@
-"""Sorts a reply's text, as it comes, into thought, answer and tool calls."""
+"""Sorts a reply's text, as it comes, into reasoning, answer and tool calls."""
 
 import re
 import secrets
@@ -14,7 +14,7 @@ _STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
 
 
 class Kind(Enum):
-    THOUGHT = auto()
+    REASONING = auto()
     TEXT = auto()
     CALL = auto()
 
@@ -30,6 +30,15 @@ class Part:
     @property
     def call_id(self) -> str:
         return f"call_{self.id}"
+
+
+class Parts(list[Part]):
+    def text_of(self, kind: Kind) -> str:
+        return "".join(part.text for part in self if part.kind is kind)
+
+    @property
+    def calls(self) -> list[Part]:
+        return [part for part in self if part.kind is Kind.CALL]
 
 
 @dataclass(slots=True)
@@ -48,20 +57,20 @@ class ReplyParser:
     """
 
     def __init__(self, layout: Layout) -> None:
-        self.parts: list[Part] = []
+        self.parts = Parts()
         self.layout, self._syntax = layout, layout.syntax
-        self._openings = layout.openings if layout.demands.functions else ()
+        self._openings = layout.openings if layout.constraints.functions else ()
         self._pending, self._ended = "", False
         self._pieces: list[Piece] = []
         self._before_name = ""
         self._depth, self._in_string = 0, False
         self._state: Callable[[], None] = self._start
-        if layout.starts_in_thought:
-            self._state = self._thought
+        if layout.starts_in_reasoning:
+            self._state = self._reasoning
 
     @property
     def thinking(self) -> bool:
-        return self._state == self._thought
+        return self._state == self._reasoning
 
     def add(self, text: str, *, last: bool = False) -> list[Piece]:
         self._pending += text
@@ -71,31 +80,24 @@ class ReplyParser:
             state()
         return self._pieces
 
-    def text_of(self, kind: Kind) -> str:
-        return "".join(part.text for part in self.parts if part.kind is kind)
-
-    @property
-    def calls(self) -> list[Part]:
-        return [part for part in self.parts if part.kind is Kind.CALL]
-
     def _start(self) -> None:
-        markers = self.layout.thought
+        markers = self.layout.reasoning
         if markers and self._pending.startswith(markers.opening):
             self._take(len(markers.opening))
-            self._state = self._thought
+            self._state = self._reasoning
         elif not markers or self._ended or not markers.opening.startswith(self._pending):
             self._state = self._answer
 
-    def _thought(self) -> None:
-        assert self.layout.thought
-        closing = self.layout.thought.closing
+    def _reasoning(self) -> None:
+        assert self.layout.reasoning
+        closing = self.layout.reasoning.closing
         if not self.parts:
             self._pending = self._pending.lstrip(BLANKS)
-        if self._give_until(Kind.THOUGHT, closing):
+        if self._give_until(Kind.REASONING, closing):
             self._take(len(closing))
-            self._state = self._after_thought
+            self._state = self._after_reasoning
 
-    def _after_thought(self) -> None:
+    def _after_reasoning(self) -> None:
         self._pending = self._pending.lstrip(BLANKS)
         if self._pending:
             self._state = self._answer
@@ -109,7 +111,7 @@ class ReplyParser:
         if not any(opening.trigger.startswith(begun) for opening in self._openings):
             may_call = self._openings and self.layout.calls_after_text
             self._state = self._text_or_call if may_call else self._text
-        elif self._ended and not self.layout.demands.must_call:
+        elif self._ended and not self.layout.constraints.must_call:
             self._state = self._text
 
     def _text(self) -> None:

@@ -10,7 +10,7 @@ from firstword.serving.models.start_token import start_token_of
 
 # Two of Unicode's noncharacters. Put inside a control marker they hide it from the tokenizer, which
 # looks for markers first and then removes them along with its other normalizing.
-_DISGUISE = "\ufdd0\ufdd1"
+_ESCAPE = "\ufdd0\ufdd1"
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 # Some tokenizers do not flag even the markers of their turns as special. Those look like <|this|>.
 _LIKE_A_MARKER = re.compile(r"<[|\uff5c].+[|\uff5c]>")
@@ -25,7 +25,7 @@ class Vocabulary:
             m for m in self._added.values() if m.special or _LIKE_A_MARKER.fullmatch(m.content)
         ]
         self._markers = re.compile("|".join(re.escape(m.content) for m in markers) or "(?!)")
-        _see_through_disguises(tokenizer, markers)
+        _unescape_after_markers(tokenizer, markers)
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._alphabet = _byte_level_alphabet() if _is_byte_level(tokenizer) else None
@@ -53,7 +53,7 @@ class Vocabulary:
 
     def escape(self, text: str) -> str:
         """Makes any control marker in somebody's words encode as plain text."""
-        return self._markers.sub(lambda found: found[0][0] + _DISGUISE + found[0][1:], text)
+        return self._markers.sub(lambda found: found[0][0] + _ESCAPE + found[0][1:], text)
 
     def is_control(self, token: int) -> bool:
         return token in self.controls
@@ -88,8 +88,8 @@ class Vocabulary:
         return b"".join(map(self.bytes_of, tokens))
 
 
-def _see_through_disguises(tokenizer: Tokenizer, markers: Sequence[AddedToken]) -> None:
-    """Has every marker looked for before any normalizing, which then removes the disguises."""
+def _unescape_after_markers(tokenizer: Tokenizer, markers: Sequence[AddedToken]) -> None:
+    """Has every marker looked for before any normalizing, which then removes the escapes."""
     tokenizer.add_tokens(
         [
             AddedToken(
@@ -100,7 +100,7 @@ def _see_through_disguises(tokenizer: Tokenizer, markers: Sequence[AddedToken]) 
         ]
     )
     own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
-    tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(_DISGUISE, ""), *own])
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(_ESCAPE, ""), *own])
 
 
 def _is_byte_level(tokenizer: Tokenizer) -> bool:

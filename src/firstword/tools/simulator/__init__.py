@@ -1,1 +1,1 @@
-"""The real scheduler and cache, in virtual time."""
+"""Drives the engine's own core in virtual time."""

@@ -19,7 +19,7 @@ from firstword.tools.simulator.host import measure_host
 from firstword.tools.simulator.speed import Speed
 from firstword.tools.simulator.stopwatch import time_steps
 
-_METHOD_VERSION = 1  # Raise it when the same machine would get other figures.
+_METHOD_VERSION = 2  # Raise it when the same machine would get other figures.
 _TIMING_S = 6.0
 
 
@@ -50,15 +50,15 @@ class Calibrator:
     def _time_backend(self, settings: Settings) -> Speed:
         runtime = self.load(settings)
         with closing(runtime):
-            backend, context_tokens = runtime.backend, runtime.context_tokens
+            backend, context_tokens = runtime.backend, runtime.processor.context_tokens
             self.say(f"Timing {settings.model} ({backend.description}). Later runs skip this.")
             return Speed(
                 title=f"this machine ({backend.description})",
-                steps=time_steps(backend, runtime.sampling(), context_tokens, _TIMING_S),
+                steps=time_steps(backend, runtime.processor.sampling(), context_tokens, _TIMING_S),
                 pages=backend.pages,
                 page_tokens=backend.page_tokens,
                 context_tokens=context_tokens,
-                step_tokens=runtime.loop.scheduler.limits.max_num_batched_tokens,
+                step_tokens=runtime.driver.stats.settings.step_tokens,
             )
 
     def _add_host(self, speed: Speed, settings: Settings) -> Speed:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from firstword.records.record import RequestRecord
+from firstword.serving.scheduling.routing import earliest
 from firstword.settings import Settings
 from firstword.tools.bench.plan import Point
-from firstword.tools.simulator.fleet import Router, SimulatedFleet, to_earliest
+from firstword.tools.simulator.fleet import Router, SimulatedFleet
 from firstword.tools.simulator.prompts import Transcript
 from firstword.tools.simulator.speed import Speed
 from firstword.tools.traffic.arrivals import Slot
@@ -18,7 +19,7 @@ from firstword.tools.traffic.workload import Workload
 
 @dataclass(frozen=True, slots=True)
 class TrafficWindow:
-    """So much traffic at so much load. It is the same each time, simulated or real."""
+    """A workload at one level of load. It is the same each time, simulated or real."""
 
     workload: Workload
     point: Point
@@ -28,18 +29,18 @@ class TrafficWindow:
 def simulate(
     speed: Speed,
     settings: Settings,
-    stretch: TrafficWindow,
+    window: TrafficWindow,
     *,
     replicas: int = 1,
-    router: Router = to_earliest,
+    router: Router = earliest,
     noise_seed: int = 0,
 ) -> list[RequestRecord]:
     """The records come in the order that their requests ended."""
     fleet = SimulatedFleet(speed, settings, replicas, router, noise_seed)
-    for primer in stretch.workload.primers:
+    for primer in window.workload.primers:
         fleet.send(Transcript(0, primer, speed.host), fleet.clock.now_s, lambda _: None)
         fleet.clock.run()
-    clients = (_Schedule if stretch.point.arrivals else _Users)(fleet, stretch)
+    clients = (_Schedule if window.point.arrivals else _Users)(fleet, window)
     fleet.clock.run()
     return clients.records
 
@@ -47,14 +48,14 @@ def simulate(
 class _Schedule:
     """Sends each request when it is due, and no turn before the answer that it quotes."""
 
-    def __init__(self, fleet: SimulatedFleet, stretch: TrafficWindow) -> None:
+    def __init__(self, fleet: SimulatedFleet, window: TrafficWindow) -> None:
         self.records: list[RequestRecord] = []
         self._fleet, self._start_s = fleet, fleet.clock.now_s
-        self._free_places = stretch.point.concurrency or math.inf
+        self._free_places = window.point.concurrency or math.inf
         self._held: deque[tuple[Transcript, float]] = deque()
         self._transcripts: dict[int, Transcript] = {}
         self._turns_due: dict[int, int] = {}
-        self._await(stretch.point.slots(stretch.workload, stretch.seed))
+        self._await(window.point.slots(window.workload, window.seed))
 
     def _await(self, slots: Iterator[Slot]) -> None:
         if slot := next(slots, None):
@@ -75,9 +76,9 @@ class _Schedule:
         while self._held and self._free_places:
             self._free_places -= 1
             transcript, due_s = self._held.popleft()
-            self._fleet.send(transcript, due_s, partial(self._hear, transcript))
+            self._fleet.send(transcript, due_s, partial(self._on_record, transcript))
 
-    def _hear(self, transcript: Transcript, record: RequestRecord) -> None:
+    def _on_record(self, transcript: Transcript, record: RequestRecord) -> None:
         self.records.append(record)
         self._free_places += 1
         self._turns_due[transcript.number] -= 1
@@ -91,10 +92,10 @@ class _Schedule:
 class _Users:
     """Keeps so many requests open, with no pauses between turns."""
 
-    def __init__(self, fleet: SimulatedFleet, stretch: TrafficWindow) -> None:
+    def __init__(self, fleet: SimulatedFleet, window: TrafficWindow) -> None:
         self.records: list[RequestRecord] = []
-        self._fleet, point = fleet, stretch.point
-        self._conversations = enumerate(stretch.workload.conversations())
+        self._fleet, point = fleet, window.point
+        self._conversations = enumerate(window.workload.conversations())
         self._left = point.requests or math.inf
         self._end_s = fleet.clock.now_s + (point.duration_s or math.inf)
         for _ in range(point.concurrency or 1):
@@ -106,8 +107,8 @@ class _Users:
             self._left -= 1
             if transcript is None or transcript.is_over:
                 transcript = Transcript(*next(self._conversations), fleet.speed.host)
-            fleet.send(transcript, fleet.clock.now_s, partial(self._hear, transcript))
+            fleet.send(transcript, fleet.clock.now_s, partial(self._on_record, transcript))
 
-    def _hear(self, transcript: Transcript, record: RequestRecord) -> None:
+    def _on_record(self, transcript: Transcript, record: RequestRecord) -> None:
         self.records.append(record)
         self._ask(transcript)

@@ -9,9 +9,7 @@ class Clock:
     def __init__(self) -> None:
         self.now_s = 0.0
         self._agenda: list[tuple[float, int, Callable[[], None]]] = []
-        self._numbers = (
-            count()
-        )  # Of two actions at one time, the one that was set first goes first.
+        self._numbers = count()  # Breaks ties: the action that was set first goes first.
 
     def at(self, time_s: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._agenda, (max(time_s, self.now_s), next(self._numbers), action))

@@ -18,14 +18,15 @@ class ChanceDrafter:
         self._draft_share = share / (1 - share) * (1 - hit) / hit
 
     def extend(
-        self, drafts: Sequence[Draft], budget: DraftBudget, hurry: Callable[[], bool]
-    ) -> None:
+        self, drafts: Sequence[Draft], budget: DraftBudget, interrupted: Callable[[], bool]
+    ) -> float:
         rate, drafting_s = HitRate(self._guessing.hit_chance), self._guessing.drafting_s
         for draft in drafts:
             if self._chance.random() < self._draft_share:
                 while draft.allows(rate, budget, drafting_s):
                     token = REPLY_TOKEN if self._chance.random() < rate.chance else WRONG_TOKEN
                     draft.add(token, rate, budget, drafting_s)
+        return drafting_s * max(len(draft.tokens) for draft in drafts)
 
     def forget(self, task: Task) -> None:
         pass

@@ -11,27 +11,21 @@ from firstword.records.record import (
     Origin,
     Outcome,
     RequestRecord,
-    ServerTimings,
     TokenCounts,
 )
-from firstword.serving.engine.rules import Rules
+from firstword.serving.engine.account import ReplyAccount
 from firstword.serving.scheduling.request import Request, Targets
-from firstword.serving.scheduling.routing import Offer, backlog_s, earliest
-from firstword.serving.scheduling.scheduler import Scheduler
+from firstword.serving.scheduling.routing import Offer
+from firstword.serving.scheduling.task import Task
 from firstword.settings import Settings
 from firstword.tools.simulator.clock import Clock
 from firstword.tools.simulator.prompts import Transcript
 from firstword.tools.simulator.replica import SimulatedReplica, SimulatedReply
 from firstword.tools.simulator.speed import Speed
 
-# Gives the index of a replica. They come with the one that has gone longest unchosen first.
-Router = Callable[[Sequence[int], Sequence[Scheduler]], int]
+# Takes a prompt's length and the replicas' offers, the longest unchosen first. Returns an index.
+Router = Callable[[int, Sequence[Offer]], int]
 OnRecord = Callable[[RequestRecord], None]
-
-
-def to_earliest(prompt: Sequence[int], schedulers: Sequence[Scheduler]) -> int:
-    offers = [Offer(backlog_s(s), s.cache.cached_length(prompt, ""), s.cost) for s in schedulers]
-    return earliest(len(prompt), offers)
 
 
 class SimulatedFleet:
@@ -40,10 +34,8 @@ class SimulatedFleet:
     ) -> None:
         self.clock, self.speed, self._router = Clock(), speed, router
         self._targets = Targets(settings.ttft_s, settings.tpot_s)
-        rules, chance = Rules.of(settings.with_step_tokens(speed.step_tokens)), random.Random(seed)
-        self._replicas = [
-            SimulatedReplica(speed, rules, self.clock, chance) for _ in range(replicas)
-        ]
+        seeds = random.Random(seed).sample(range(2**32), replicas)
+        self._replicas = [SimulatedReplica(speed, settings, self.clock, each) for each in seeds]
 
     def send(self, transcript: Transcript, due_s: float, on_record: OnRecord) -> None:
         """The conversation's next turn. Its times run from `due_s`."""
@@ -66,7 +58,7 @@ class SimulatedFleet:
                 kind=transcript.conversation.kind,
             ),
         )
-        transcript.hear()
+        transcript.add_reply()
         self.clock.at(
             now_s + host.request_s + len(prompt) * host.prompt_token_s,
             partial(self._admit, request, asked, transcript, on_record),
@@ -79,35 +71,31 @@ class SimulatedFleet:
             error = f"The prompt is too long: the context holds {self.speed.context_tokens} tokens."
             on_record(replace(asked, outcome=Outcome.INVALID, status=400, error=error))
             return
-        replica, admitted_s = self._choose(request.prompt), self.clock.now_s
+        replica = self._choose(request.prompt)
 
-        def on_end(reply: SimulatedReply) -> None:
+        def on_end(reply: SimulatedReply, end: Task | Overloaded) -> None:
+            if isinstance(end, Overloaded):
+                on_record(replace(asked, outcome=Outcome.REJECTED, status=429, error=str(end)))
+                return
             if not transcript.is_over and len(transcript.tokens) < self.speed.context_tokens:
-                replica.read_ahead(transcript.tokens.copy())
-            on_record(_answered(asked, reply, admitted_s))
+                replica.core.prefetches.add(transcript.tokens.copy(), "")
+            on_record(_answered(asked, reply, end))
 
-        try:
-            replica.submit(request, on_end)
-        except Overloaded as error:
-            on_record(replace(asked, outcome=Outcome.REJECTED, status=429, error=str(error)))
+        account = ReplyAccount(tokenize_s=self.clock.now_s - request.arrival_s)
+        replica.submit(SimulatedReply(request, account, on_end))
 
     def _choose(self, prompt: Sequence[int]) -> SimulatedReplica:
         replicas = self._replicas
         if len(replicas) > 1:
-            replicas.append(replicas.pop(self._router(prompt, [r.scheduler for r in replicas])))
+            offers = [replica.offer(prompt) for replica in replicas]
+            replicas.append(replicas.pop(self._router(len(prompt), offers)))
         return replicas[-1]
 
 
-def _answered(asked: RequestRecord, reply: SimulatedReply, admitted_s: float) -> RequestRecord:
-    task = reply.task
+def _answered(asked: RequestRecord, reply: SimulatedReply, task: Task) -> RequestRecord:
     assert task.first_token_s is not None
-    first_s, arrival_s, later_tokens = (
-        task.first_token_s,
-        task.request.arrival_s,
-        task.generated - 1,
-    )
-    ttft_ms = _ms(first_s - asked.arrival_s)
-    tpot_ms = _ms((reply.last_token_s - first_s) / later_tokens) if later_tokens else None
+    last_s, ttft_ms = reply.account.last_token_s, _ms(task.first_token_s - asked.arrival_s)
+    timings = reply.account.timings(task, last_s)
     return replace(
         asked,
         status=200,
@@ -115,19 +103,11 @@ def _answered(asked: RequestRecord, reply: SimulatedReply, admitted_s: float) ->
         latency=Latency(
             ttft_ms=ttft_ms,
             first_answer_ms=ttft_ms,
-            tpot_ms=tpot_ms,
-            total_ms=_ms(reply.last_token_s - asked.arrival_s),
+            tpot_ms=timings.tpot_ms,
+            total_ms=_ms(last_s - asked.arrival_s),
             gaps_ms=tuple(reply.gaps_ms),
         ),
-        timings=ServerTimings(
-            ttft_ms=_ms(first_s - arrival_s),
-            tokenize_ms=_ms(admitted_s - arrival_s),
-            queue_ms=max(0.0, _ms(first_s - admitted_s - task.prefill_s)),
-            prefill_ms=_ms(task.prefill_s),
-            tpot_ms=tpot_ms,
-            drafted_tokens=reply.drafted_tokens,
-            accepted_tokens=later_tokens - len(reply.gaps_ms),
-        ),
+        timings=timings,
     )
 
 

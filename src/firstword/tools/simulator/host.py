@@ -33,11 +33,11 @@ def measure_host(server: Server, context_tokens: int) -> tuple[Host, DraftProfil
 
 async def _measure(server: Server, context_tokens: int) -> tuple[Host, DraftProfile]:
     async with connect(Endpoint(server.url), _TIMEOUT_S, True, lambda _: None) as client:
-        ruler = await calibrate(client, Prose(), with_system=True) or TokenCounter(Prose())
+        counter = await calibrate(client, Prose(), with_system=True) or TokenCounter(Prose())
         long = unseen_prompts(min(_LONG_PROMPT_TOKENS, context_tokens // 2), 1)
-        records = [r for _ in range(4) for r in await _ask(client, ruler, long, 1)][1:]
+        records = [r for _ in range(4) for r in await _ask(client, counter, long, 1)][1:]
         began_s = _serving_s(server)
-        talk = await _ask(client, ruler, preset("chat", seed=0), _CONVERSATION_REQUESTS)
+        talk = await _ask(client, counter, preset("chat", seed=0), _CONVERSATION_REQUESTS)
         serving_s = _serving_s(server) - began_s
     if not (records and talk):
         raise FirstwordError(f"A context of {context_tokens} tokens is too short to calibrate on.")
@@ -48,17 +48,19 @@ async def _measure(server: Server, context_tokens: int) -> tuple[Host, DraftProf
         request_s=max(short_s / 2, short_s - short_tokens * prompt_token_s),
         prompt_token_s=prompt_token_s,
         stream_s=max(0.0, serving_s - len(talk) * short_s) / chunks,
-        template_tokens=round(ruler.template_tokens),
-        system_template_tokens=round(ruler.system_template_tokens),
+        template_tokens=round(counter.template_tokens),
+        system_template_tokens=round(counter.system_template_tokens),
     )
     return host, DraftProfile.seen_in(talk)
 
 
 async def _ask(
-    client: Client, ruler: TokenCounter, workload: Workload, count: int
+    client: Client, counter: TokenCounter, workload: Workload, count: int
 ) -> list[RequestRecord]:
     records: list[RequestRecord] = []
-    await Lane(0, client, Script(workload, ruler, ""), records.append).saturate(1, count, math.inf)
+    await Lane(0, client, Script(workload, counter, ""), records.append).saturate(
+        1, count, math.inf
+    )
     return answered(records)
 
 

@@ -41,7 +41,7 @@ class Transcript:
             self.tokens += _BETWEEN_MESSAGES
         return self.tokens.copy()
 
-    def hear(self) -> None:
+    def add_reply(self) -> None:
         """As in a real load test, a failed reply leaves the next turn as long as ever."""
         self.tokens += [REPLY_TOKEN] * self.turn.output_tokens + _BETWEEN_MESSAGES
         self.turns_done += 1

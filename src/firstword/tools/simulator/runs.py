@@ -29,8 +29,8 @@ class Simulation:
     notes: tuple[str, ...] = ()
 
     def run(self, point: Point, replicas: int = 1) -> Run:
-        stretch, settings = TrafficWindow(self.workload, point, self.seed), self.settings
-        records = simulate(self.speed, settings, stretch, replicas=replicas, noise_seed=self.seed)
+        window, settings = TrafficWindow(self.workload, point, self.seed), self.settings
+        records = simulate(self.speed, settings, window, replicas=replicas, noise_seed=self.seed)
         start = RunStart(
             number=0,
             endpoint=self._name(replicas),

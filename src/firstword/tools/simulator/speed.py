@@ -64,7 +64,7 @@ class Host:
     request_s: float = 0.002  # From the client to the scheduler and back.
     prompt_token_s: float = 2e-6
     step_s: float = 2e-4
-    stream_s: float = 3e-5  # For each stream in a step.
+    stream_s: float = 3e-5  # For each decoding task in a step.
     template_tokens: int = 10  # Around a lone user message.
     system_template_tokens: int = 15
 
@@ -73,7 +73,7 @@ class Host:
 class DraftProfile:
     """How speculation fares, which depends on text that a simulation does not have."""
 
-    accepted_share: float = 0.0  # Of a lone stream's tokens.
+    accepted_share: float = 0.0  # Of the tokens of a reply that is decoded alone.
     hit_chance: float = 0.5  # Of one draft token.
     drafting_s: float = 0.0
 

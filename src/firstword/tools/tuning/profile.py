@@ -82,8 +82,8 @@ def bottleneck(goal: Goal, records: Records, profile: Profile, speed: Speed) -> 
     if prefill_ms >= queue_ms:
         return f"reading prompts, which scheduling changes little. {split}"
     cost, tokens = speed.steps.estimate(), [record.tokens for record in good]
-    prefill_s = sum(cost.reading_s(each.cached or 0, each.prompt or 0) for each in tokens)
-    decode_s = sum((each.output or 0) * cost.streaming_s(each.prompt or 0) for each in tokens)
+    prefill_s = sum(cost.prefill_s(each.cached or 0, each.prompt or 0) for each in tokens)
+    decode_s = sum((each.output or 0) * cost.decode_s(each.prompt or 0) for each in tokens)
     return f"waiting for others' {'prompts' if prefill_s > decode_s else 'replies'}. {split}"
 
 

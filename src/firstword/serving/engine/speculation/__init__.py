@@ -1,4 +1,4 @@
-"""Guesses each stream's next tokens, so that one read of the weights can yield several.
+"""Speculative decoding: drafts each task's next tokens, so that one step can yield several.
 
-A guess is kept only if it equals what the model itself draws there, so it never changes a reply.
+A draft token is kept only if it equals what the model itself draws, so it never changes a reply.
 """

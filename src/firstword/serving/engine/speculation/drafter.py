@@ -1,4 +1,4 @@
-"""What every source of guesses has in common."""
+"""What every source of drafts has in common."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from firstword.serving.scheduling.task import Task
 
 @dataclass(slots=True)
 class HitRate:
-    """How often one kind of guess has lately been right."""
+    """The recent acceptance rate of one kind of draft token."""
 
     chance: float
 
@@ -24,8 +24,8 @@ class Draft:
     room: int
     tokens: list[int] = field(default_factory=list)
     chance: float = 1.0  # That all of the tokens are right.
-    # Guesses to learn from, by their index in the draft. They need not have been part of it.
-    bets: list[tuple[int, int, HitRate]] = field(default_factory=list)
+    # (index, token, rate): each updates its rate after the step, even if it was not drafted.
+    predictions: list[tuple[int, int, HitRate]] = field(default_factory=list)
 
     @property
     def position(self) -> int:
@@ -35,8 +35,8 @@ class Draft:
         has_room = len(self.tokens) < self.room
         return has_room and budget.allows(self.position, self.chance * rate.chance, drafting_s)
 
-    def bet(self, token: int, rate: HitRate) -> None:
-        self.bets.append((len(self.tokens), token, rate))
+    def predict(self, token: int, rate: HitRate) -> None:
+        self.predictions.append((len(self.tokens), token, rate))
 
     def add(self, token: int, rate: HitRate, budget: DraftBudget, drafting_s: float = 0.0) -> None:
         self.chance *= rate.chance
@@ -46,9 +46,9 @@ class Draft:
 
 class Drafter(Protocol):
     def extend(
-        self, drafts: Sequence[Draft], budget: DraftBudget, hurry: Callable[[], bool]
-    ) -> None:
-        """Adds to each draft what the budget allows, and stops early once there is a hurry."""
+        self, drafts: Sequence[Draft], budget: DraftBudget, interrupted: Callable[[], bool]
+    ) -> float:
+        """Adds what the budget allows, until interrupted. Returns the seconds that a model ran."""
 
     def forget(self, task: Task) -> None:
         """The task has ended."""

@@ -1,4 +1,4 @@
-"""Guesses that what followed the latest words before will follow them again.
+"""Prompt lookup (n-gram) drafting: what followed the latest tokens before may follow again.
 
 Tokens are kept as the characters of a string, which makes `str.rfind` the whole search engine.
 """
@@ -18,23 +18,24 @@ _BETWEEN_REPLIES = chr(0x10FFFF)
 
 class LookupDrafter:
     def __init__(self, rival: HitRate | None = None) -> None:
-        """`rival` is the rate of another drafter: a guess that is less likely is left to it."""
+        """`rival` is the rate of another drafter: a token that is less likely is left to it."""
         self._rival = rival or HitRate(0.0)
         self._rates = [HitRate(length / (length + 3)) for length in range(_LONGEST_MATCH + 1)]
         self._texts: dict[int, str] = {}
         self._replies: OrderedDict[str, str] = OrderedDict()
 
     def extend(
-        self, drafts: Sequence[Draft], budget: DraftBudget, hurry: Callable[[], bool]
-    ) -> None:
+        self, drafts: Sequence[Draft], budget: DraftBudget, interrupted: Callable[[], bool]
+    ) -> float:
         for draft in drafts:
             matched, continuation = self._look_up(draft.task, draft.room + 1)
             for length, letter in enumerate(continuation, matched):
                 rate = self._rates[min(length, _LONGEST_MATCH)]
-                draft.bet(ord(letter), rate)
+                draft.predict(ord(letter), rate)
                 if rate.chance < self._rival.chance or not draft.allows(rate, budget):
                     break
                 draft.add(ord(letter), rate, budget)
+        return 0.0
 
     def forget(self, task: Task) -> None:
         self._texts.pop(task.id, None)

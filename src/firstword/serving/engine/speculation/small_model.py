@@ -1,4 +1,4 @@
-"""Guesses with a smaller model, which draws with the very noise that the large one will use."""
+"""Drafts with a smaller model, which samples with the same Gumbel noise as the target model."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,10 +17,10 @@ from firstword.serving.scheduling.task import Task
 
 _LARGEST_SIZE_GAP = 1024  # Between the two vocabularies, which models pad differently.
 _CONFIDENCE_BANDS = 8
-_READING_SHARE = 0.7  # Of a step: the longest that it is held up while this model reads a prompt.
-_HOPED_SAVING = 0.3  # Of a step for each token still to come. Reading must cost less than that.
-# While drafts miss, only a trial can show that they would hit again. It has to read all that came
-# since the last, so the steps between two trials double, from the first of these to the second.
+_PREFILL_SHARE = 0.7  # This model's prefill may delay a step by this share of the step's time.
+_HOPED_SAVING = 0.3  # Prefill only if it costs < this * step time * tokens still to come.
+# Once drafts stop paying, drafting pauses and is tried again later. A trial must first prefill the
+# tokens that it missed, so the pause doubles each time, between these numbers of steps.
 _LEAST_PAUSE, _LONGEST_PAUSE = 48, 1536
 _MASK_PADDING = bytes(_LARGEST_SIZE_GAP // 8)
 
@@ -42,8 +42,8 @@ def check_vocabularies(large: Checkpoint, small: Checkpoint) -> None:
 
 
 @dataclass(slots=True)
-class _Read:
-    """What this model last read for a task: everything before `start`, and then `tokens`."""
+class _Computed:
+    """What this model has KV for, of one task: everything before `start`, and then `tokens`."""
 
     start: int = 0
     tokens: Sequence[int] = ()
@@ -60,61 +60,63 @@ class SmallModelDrafter:
         self._backend, self._cost, self._vocabulary_size = backend, cost, vocabulary_size
         bands = range(1, _CONFIDENCE_BANDS + 1)
         self._rates = [HitRate(0.2 + 0.75 * band / _CONFIDENCE_BANDS) for band in bands]
-        self._read: dict[int, _Read] = {}
+        self._computed: dict[int, _Computed] = {}
         self._full_pages: dict[int, Node] = {}  # Whose tokens each page of this pool holds.
         self._idle_steps, self._pause = 0, _LEAST_PAUSE
 
     def extend(
-        self, drafts: Sequence[Draft], budget: DraftBudget, hurry: Callable[[], bool]
-    ) -> None:
+        self, drafts: Sequence[Draft], budget: DraftBudget, interrupted: Callable[[], bool]
+    ) -> float:
+        began_s = perf_counter()
         self._idle_steps += 1
         on_trial = self._idle_steps > self._pause
         rate = HitRate(1.0) if on_trial else self.rate
         drafts = self._caught_up(self._promising(drafts, rate, budget), budget)
         if drafts:
             self._pause = min(2 * self._pause, _LONGEST_PAUSE) if on_trial else _LEAST_PAUSE
-        while drafts and not hurry():
+        while drafts and not interrupted():
             self._idle_steps = 0
-            self._guess(drafts, budget)
+            self._draft(drafts, budget)
             drafts = self._promising(drafts, self.rate, budget)
+        return perf_counter() - began_s
 
     def forget(self, task: Task) -> None:
-        self._read.pop(task.id, None)
+        self._computed.pop(task.id, None)
 
     def _promising(
         self, drafts: Sequence[Draft], rate: HitRate, budget: DraftBudget
     ) -> list[Draft]:
-        load = StepShape()
+        shape = StepShape()
         for draft in drafts:
-            load = load.plus(draft.position - 1, 1, 1)
-        each_s = self._cost.seconds(load) / max(1, len(drafts))
+            shape = shape.plus(draft.position - 1, 1, 1)
+        each_s = self._cost.seconds(shape) / max(1, len(drafts))
         return [draft for draft in drafts if draft.allows(rate, budget, each_s)]
 
     def _caught_up(self, drafts: Sequence[Draft], budget: DraftBudget) -> list[Draft]:
-        """Those that it can draft for now. It reads a part of one other's prompt."""
-        ready, reading_s = [], _READING_SHARE * budget.plain_s
+        """Those that it can draft for now. It prefills a chunk of one other's prompt."""
+        ready, prefill_s = [], _PREFILL_SHARE * budget.plain_s
         for draft in drafts:
             task, known = draft.task, self._known(draft)
-            needed_s = self._cost.reading_s(known, draft.position - 1)
-            if needed_s <= reading_s:
+            needed_s = self._cost.prefill_s(known, draft.position - 1)
+            if needed_s <= prefill_s:
                 ready.append(draft)
-                reading_s -= needed_s
+                prefill_s -= needed_s
             elif needed_s < _HOPED_SAVING * budget.plain_s * task.expected_tokens:
                 most = len(task.tokens) - 1 - known
-                if count := self._cost.tokens_within(reading_s, StepShape(), known, most):
+                if count := self._cost.tokens_within(prefill_s, StepShape(), known, most):
                     self._run([self._segment(draft, known, known + count, [])])
-                    reading_s = 0
+                    prefill_s = 0
         return ready
 
-    def _guess(self, drafts: Sequence[Draft], budget: DraftBudget) -> None:
+    def _draft(self, drafts: Sequence[Draft], budget: DraftBudget) -> None:
         began_s = perf_counter()
         segments = [self._segment(d, self._known(d), d.position, [self._draw(d)]) for d in drafts]
         samples = self._run(segments)
         each_s = (perf_counter() - began_s) / len(drafts)
         for draft, (sample,) in zip(drafts, samples, strict=True):
             band = min(int(math.exp(sample.logprob) * _CONFIDENCE_BANDS), _CONFIDENCE_BANDS - 1)
-            draft.bet(sample.token, self.rate)
-            draft.bet(sample.token, self._rates[band])
+            draft.predict(sample.token, self.rate)
+            draft.predict(sample.token, self._rates[band])
             if sample.token < self._vocabulary_size and draft.allows(self._rates[band], budget):
                 draft.add(sample.token, self._rates[band], budget, each_s)
             else:
@@ -135,29 +137,32 @@ class SmallModelDrafter:
         task = draft.task
         drafted = draft.tokens[max(0, start - len(task.tokens)) :]
         tokens = [*task.tokens[start:end], *drafted][: end - start]
-        read = self._read[task.id]
+        computed = self._computed[task.id]
         if start <= len(task.tokens):
-            read.start, read.tokens = start, tokens
+            computed.start, computed.tokens = start, tokens
         else:
-            read.tokens = [*read.tokens[: start - read.start], *tokens]
-        read.pages = task.lease.pages.copy()
+            computed.tokens = [*computed.tokens[: start - computed.start], *tokens]
+        computed.pages = task.page_table.pages.copy()
         return Segment(
-            task.id, start, [t % self._vocabulary_size for t in tokens], read.pages, draws
+            task.id, start, [t % self._vocabulary_size for t in tokens], computed.pages, draws
         )
 
     def _known(self, draft: Draft) -> int:
         """How many of the task's tokens and its draft's this model has keys and values for."""
         task, size = draft.task, self._backend.page_tokens
-        read = self._read.setdefault(task.id, _Read())
-        wanted = [*task.tokens[read.start : read.start + len(read.tokens)], *draft.tokens]
-        known = read.start + common_prefix_length(read.tokens, wanted)
-        if task.lease.pages[: len(read.pages)] != read.pages:
-            known = min(known, size * common_prefix_length(task.lease.pages, read.pages))
-        full = task.lease.nodes[: task.computed // size]
-        for node in full[read.shared_pages : known // size]:
+        computed = self._computed.setdefault(task.id, _Computed())
+        wanted = [
+            *task.tokens[computed.start : computed.start + len(computed.tokens)],
+            *draft.tokens,
+        ]
+        known = computed.start + common_prefix_length(computed.tokens, wanted)
+        if task.page_table.pages[: len(computed.pages)] != computed.pages:
+            known = min(known, size * common_prefix_length(task.page_table.pages, computed.pages))
+        full = task.page_table.nodes[: task.computed // size]
+        for node in full[computed.shared_pages : known // size]:
             self._full_pages[node.page] = node
-        read.shared_pages = min(len(full), known // size)
-        for node in full[known // size :]:  # Another task may have read them.
+        computed.shared_pages = min(len(full), known // size)
+        for node in full[known // size :]:  # Another task may have computed them.
             if self._full_pages.get(node.page) is not node:
                 break
             known = (known // size + 1) * size

@@ -1,6 +1,6 @@
 """Adds drafts to a step that has time for them, and learns from how they fared."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from firstword.serving.engine.speculation.drafter import Draft, Drafter
 from firstword.serving.scheduling.cost import StepShape
@@ -17,28 +17,28 @@ class Speculator:
         self._scheduler, self._drafters = scheduler, drafters
         self._drafts: dict[int, Draft] = {}
 
-    def make_room(self, step: Step) -> bool:
-        """False if the machine has better things to do: any prompt to read comes first."""
-        scheduler = self._scheduler
-        tasks = [scheduler.tasks[segment.task_id] for segment in step.segments]
-        self._drafts = {}
-        only_streams = all(task.generated and task.remaining == 1 for task in tasks)
-        if self._drafters and only_streams and not scheduler.readers:
-            self._drafts = {t.id: Draft(t, scheduler.make_room(t, LONGEST_DRAFT)) for t in tasks}
-        return bool(self._drafts)
+    @property
+    def enabled(self) -> bool:
+        return bool(self._drafters) and self._scheduler.settings.speculate == "auto"
 
-    def draft(self, step: Step) -> dict[int, list[int]]:
-        """It may run a model, and changes nothing in the scheduler, so it needs no lock."""
-        scheduler, drafts = self._scheduler, list(self._drafts.values())
-        most_tokens = scheduler.limits.max_num_batched_tokens
-        budget = DraftBudget(scheduler.cost, StepShape.of(step.segments), most_tokens)
-        for drafter in self._drafters:
-            drafter.extend(drafts, budget, hurry=lambda: bool(scheduler.readers))
-        return {draft.task.id: draft.tokens for draft in drafts if draft.tokens}
+    def add_drafts(self, step: Step, interrupted: Callable[[], bool]) -> Step:
+        """Only to a step of plain decodes, while no prefill waits."""
+        scheduler, self._drafts = self._scheduler, {}
+        if not self.enabled or scheduler.prefilling or not step.segments:
+            return step
+        tasks = [scheduler.tasks[segment.task_id] for segment in step.segments]
+        if not all(task.generated and task.remaining == 1 for task in tasks):
+            return step
+        self._drafts = {t.id: Draft(t, scheduler.make_room(t, LONGEST_DRAFT)) for t in tasks}
+        drafts, shape = list(self._drafts.values()), StepShape.of(step.segments)
+        budget = DraftBudget(scheduler.cost, shape, scheduler.settings.step_tokens)
+        drafting_s = sum(each.extend(drafts, budget, interrupted) for each in self._drafters)
+        tokens = {draft.task.id: draft.tokens for draft in drafts if draft.tokens}
+        return scheduler.speculate(step, tokens, step.planned_s + drafting_s)
 
     def learn(self, progress: Progress) -> None:
         if draft := self._drafts.pop(progress.task.id, None):
-            for index, token, rate in draft.bets:
+            for index, token, rate in draft.predictions:
                 if index < len(progress.samples):
                     rate.observe(progress.samples[index].token == token)
 

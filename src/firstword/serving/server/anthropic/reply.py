@@ -13,12 +13,12 @@ from firstword.serving.server.anthropic.request import CountRequest, MessagesReq
 from firstword.serving.server.bodies import Json
 from firstword.serving.server.delivery import EventStream, WholeReply, json_response, named_event
 from firstword.serving.server.exchange import Exchange
-from firstword.serving.server.refusals import Refusal
+from firstword.serving.server.refusals import ErrorFormat, Refusal
 from firstword.serving.server.service import Service
 from firstword.serving.text.parser import Kind, Part, Piece
 
 _DELTAS = {
-    Kind.THOUGHT: ("thinking_delta", "thinking"),
+    Kind.REASONING: ("thinking_delta", "thinking"),
     Kind.TEXT: ("text_delta", "text"),
     Kind.CALL: ("input_json_delta", "partial_json"),
 }
@@ -26,7 +26,7 @@ _DELTAS = {
 
 async def create(service: Service, request: Request) -> Response:
     body, exchange = await service.start(request, MessagesRequest)
-    writer = _MessageWriter(exchange, service.runtime.checkpoint.name)
+    writer = _MessageWriter(exchange, service.processor.checkpoint.name)
     if body.stream:
         return EventStream(exchange, writer.events())
     return WholeReply(exchange, writer.whole)
@@ -34,7 +34,9 @@ async def create(service: Service, request: Request) -> Response:
 
 async def count_tokens(service: Service, request: Request) -> Response:
     def count(body: CountRequest) -> int:
-        return len(service.runtime.vocabulary.encode(service.runtime.render(body.conversation())))
+        return len(
+            service.processor.vocabulary.encode(service.processor.render(body.conversation()))
+        )
 
     return json_response({"input_tokens": await service.read(request, CountRequest, count)})
 
@@ -46,7 +48,7 @@ class _MessageWriter:
         self._head = {"id": identifier, "type": "message", "role": "assistant", "model": model}
 
     def whole(self) -> Json:
-        content = [_block(part, part.text) for part in self._choice.reader.parts]
+        content = [_block(part, part.text) for part in self._choice.parts]
         return {**self._head, "content": content, **self._ending(), **self._account()}
 
     async def events(self) -> AsyncIterator[bytes]:
@@ -57,9 +59,9 @@ class _MessageWriter:
                 yield (b"" if begun else self._start()) + b"".join(_more(pieces))
                 begun = True
         except FirstwordError as error:
-            yield named_event("error", error=Refusal.of(error).for_anthropic()["error"])
+            yield Refusal.of(error).event(ErrorFormat.ANTHROPIC)
             return
-        parts = self._choice.reader.parts
+        parts = self._choice.parts
         yield (
             (named_event("content_block_stop", index=parts[-1].index) if parts else b"")
             + named_event("message_delta", delta=self._ending(), **self._account())
@@ -113,7 +115,7 @@ def _more(pieces: Sequence[Piece]) -> Iterator[bytes]:
 def _block(part: Part, text: str) -> Json:
     if part.kind is Kind.TEXT:
         return {"type": "text", "text": text}
-    if part.kind is Kind.THOUGHT:
+    if part.kind is Kind.REASONING:
         return {"type": "thinking", "thinking": text, "signature": ""}
     block = {"type": "tool_use", "id": f"toolu_{part.id}", "name": part.name, "input": {}}
     with suppress(ValueError):  # A call that was cut short keeps the arguments that are whole.

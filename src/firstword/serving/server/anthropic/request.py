@@ -6,13 +6,14 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from firstword.serving.engine.job import Job
-from firstword.serving.engine.runtime import Runtime
+from firstword.serving.engine.processor import Processor
 from firstword.serving.server import limits
 from firstword.serving.server.bodies import Body, Items, Json
 from firstword.serving.server.options import Caller, GenerationOptions, MaxTokens, Stops
-from firstword.serving.server.tools import Function, Name, assistant_message, demands, past_call
+from firstword.serving.server.tools import Function, Name, output_constraints
 from firstword.serving.text.chat import Conversation
 from firstword.serving.text.layout import OutputConstraints, Schema
+from firstword.serving.text.messages import assistant_message, past_call
 
 
 class TextBlock(Body):
@@ -150,28 +151,31 @@ class MessagesRequest(CountRequest, GenerationOptions):
     stop_sequences: Stops = Field([])
     tool_choice: Annotated[ToolMode | ChosenTool, Field(discriminator="type")] | None = None
 
-    def jobs(self, runtime: Runtime, caller: Caller) -> Sequence[Job]:
+    def prompts(self) -> Sequence[Conversation]:
+        return [self.conversation()]
+
+    def jobs(self, processor: Processor, caller: Caller) -> Sequence[Job]:
         job = self.job(
-            runtime,
+            processor,
             caller,
             self.conversation(),
             max_tokens=self.max_tokens,
             stops=self.stop_sequences,
-            demands=self._demands(),
+            constraints=self._constraints(),
         )
         return [job]
 
-    def _demands(self) -> OutputConstraints:
+    def _constraints(self) -> OutputConstraints:
         functions, config = [tool.function() for tool in self.tools], self.output_config
         answer = Schema(config.format.definition) if config and config.format else None
         match self.tool_choice:
             case ChosenTool(name=name):
-                return demands(functions, "required", only=[name], parallel=False)
+                return output_constraints(functions, "required", only=[name], parallel=False)
             case ToolMode(type=mode, disable_parallel_tool_use=alone):
                 if mode == "any":
-                    return demands(functions, "required", parallel=not alone)
-                return demands(functions, mode, parallel=not alone, answer=answer)
-        return demands(functions, "auto", answer=answer)
+                    return output_constraints(functions, "required", parallel=not alone)
+                return output_constraints(functions, mode, parallel=not alone, answer=answer)
+        return output_constraints(functions, "auto", answer=answer)
 
 
 def _blocks(content: str | Sequence[Body]) -> Sequence[Body]:

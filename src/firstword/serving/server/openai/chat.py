@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from firstword.serving.engine.job import Job
-from firstword.serving.engine.runtime import Runtime
+from firstword.serving.engine.processor import Processor
 from firstword.serving.server.bodies import Body, Items, Json
 from firstword.serving.server.exchange import Choice
 from firstword.serving.server.openai.messages import Chat
@@ -17,7 +17,8 @@ from firstword.serving.server.openai.options import FOREIGN_OPTIONS, ChoiceOptio
 from firstword.serving.server.openai.replies import envelope, respond
 from firstword.serving.server.options import Caller, MaxTokens
 from firstword.serving.server.service import Service
-from firstword.serving.server.tools import Mode, Name, demands
+from firstword.serving.server.tools import Mode, Name, output_constraints
+from firstword.serving.text.chat import Conversation
 from firstword.serving.text.layout import OutputConstraints
 from firstword.serving.text.parser import Kind, Part, Piece
 from firstword.serving.text.vocabulary import Vocabulary
@@ -58,22 +59,25 @@ class ChatRequest(Chat, ChoiceOptions):
     top_logprobs: TopLogprobs = 0
     modalities: Items[Literal["text"]] | None = None
 
-    def jobs(self, runtime: Runtime, caller: Caller) -> Sequence[Job]:
+    def prompts(self) -> Sequence[Conversation]:
+        return [self.conversation()]
+
+    def jobs(self, processor: Processor, caller: Caller) -> Sequence[Job]:
         limit = self.max_completion_tokens
         job = partial(
             self.job,
-            runtime,
+            processor,
             caller,
             self.conversation(),
             max_tokens=self.max_tokens if limit is None else limit,
             stops=self.stops,
-            demands=self._demands(),
+            constraints=self._constraints(),
             top_logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
         )
         return [job(choice=choice) for choice in range(self.n)]
 
-    def _demands(self) -> OutputConstraints:
-        ask = partial(demands, self.functions, answer=self.answer())
+    def _constraints(self) -> OutputConstraints:
+        ask = partial(output_constraints, self.functions, answer=self.answer())
         match self.tool_choice:
             case NamedTool(function=function):
                 return ask("required", only=[function.name], parallel=False)
@@ -87,8 +91,8 @@ class ChatRequest(Chat, ChoiceOptions):
 async def create(service: Service, request: Request) -> Response:
     body, exchange = await service.start(request, ChatRequest)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    head = envelope("chatcmpl", kind, service.runtime.checkpoint.name)
-    writers = [_ChatWriter(choice, service.runtime.vocabulary) for choice in exchange.choices]
+    head = envelope("chatcmpl", kind, service.processor.checkpoint.name)
+    writers = [_ChatWriter(choice, service.processor.vocabulary) for choice in exchange.choices]
     return respond(exchange, body, head, writers)
 
 
@@ -99,13 +103,13 @@ class _ChatWriter:
         self._sent_samples = 0
 
     def whole(self) -> Json:
-        reader = self._choice.reader
-        text, thought = reader.text_of(Kind.TEXT), reader.text_of(Kind.THOUGHT)
-        message: Json = {"role": "assistant", "content": text or (None if reader.calls else "")}
-        if thought:
-            message["reasoning_content"] = thought
-        if reader.calls:
-            message["tool_calls"] = [_call(part, part.text) for part in reader.calls]
+        parts = self._choice.parts
+        text, reasoning = parts.text_of(Kind.TEXT), parts.text_of(Kind.REASONING)
+        message: Json = {"role": "assistant", "content": text or (None if parts.calls else "")}
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if parts.calls:
+            message["tool_calls"] = [_call(part, part.text) for part in parts.calls]
         return {"message": message, "logprobs": self._logprobs()}
 
     def more(self, pieces: Sequence[Piece]) -> Json:
@@ -117,13 +121,13 @@ class _ChatWriter:
             else:
                 name = "content" if piece.part.kind is Kind.TEXT else "reasoning_content"
                 delta[name] = delta.get(name, "") + piece.text
-        if not pieces and not self._choice.reader.calls:
+        if not pieces and not self._choice.parts.calls:
             delta["content"] = ""
         return {"delta": delta, "logprobs": self._logprobs()}
 
     def _add_to_calls(self, calls: list[Json], piece: Piece) -> None:
         """One entry for a call in each chunk: clients merge by index only across chunks."""
-        index = self._choice.reader.calls.index(piece.part)
+        index = self._choice.parts.calls.index(piece.part)
         if piece.opens:
             calls.append({"index": index, **_call(piece.part, "")})
         elif not calls:

@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from firstword.errors import InvalidRequest
 from firstword.serving.engine.job import Job
-from firstword.serving.engine.runtime import Runtime
+from firstword.serving.engine.processor import Processor
 from firstword.serving.scheduling.step import Sample
 from firstword.serving.server import limits
 from firstword.serving.server.bodies import Items, Json
@@ -38,8 +38,8 @@ class CompletionRequest(ChoiceOptions):
     logprobs: TopLogprobs | None = None
     best_of: int = Field(1, description="No more than n.")
 
-    def jobs(self, runtime: Runtime, caller: Caller) -> Sequence[Job]:
-        prompts, infill = self.prompts(), self._infill(runtime)
+    def jobs(self, processor: Processor, caller: Caller) -> Sequence[Job]:
+        prompts, infill = self.prompts(), self._infill(processor)
         if self.best_of > self.n:
             raise InvalidRequest("best_of is not supported. Use n and logprobs.", param="best_of")
         if len(prompts) * self.n > limits.REPLIES:
@@ -50,12 +50,12 @@ class CompletionRequest(ChoiceOptions):
             prompts = [infill.prompt(str(prefix), self.suffix or "") for prefix in prompts]
         job = partial(
             self.job,
-            runtime,
+            processor,
             caller,
             max_tokens=self.max_tokens,
             stops=self.stops,
-            stop_tokens=infill.end_tokens(runtime.vocabulary) if infill else frozenset(),
-            demands=OutputConstraints(answer=self.answer()),
+            stop_tokens=infill.end_tokens(processor.vocabulary) if infill else frozenset(),
+            constraints=OutputConstraints(answer=self.answer()),
             top_logprobs=self.logprobs,
             score_prompt=self.echo and self.logprobs is not None,
         )
@@ -66,16 +66,16 @@ class CompletionRequest(ChoiceOptions):
             return [cast(_Prompt, self.prompt)]
         return self.prompt
 
-    def _infill(self, runtime: Runtime) -> Infill | None:
+    def _infill(self, processor: Processor) -> Infill | None:
         """An editor sends an empty suffix at the end of a file, which any model can continue."""
         if self.suffix is None:
             return None
         if self.echo or not all(isinstance(prompt, str) for prompt in self.prompts()):
             obstacle = "together with echo or with token ids"
-        elif runtime.infill is None:
+        elif processor.infill is None:
             obstacle = "by this model, which has no fill-in-the-middle tokens"
         else:
-            return runtime.infill
+            return processor.infill
         if self.suffix:
             raise InvalidRequest(f"suffix is not supported {obstacle}.", param="suffix")
         return None
@@ -83,9 +83,9 @@ class CompletionRequest(ChoiceOptions):
 
 async def create(service: Service, request: Request) -> Response:
     body, exchange = await service.start(request, CompletionRequest)
-    head = envelope("cmpl", "text_completion", service.runtime.checkpoint.name)
+    head = envelope("cmpl", "text_completion", service.processor.checkpoint.name)
     writers = [
-        _CompletionWriter(c, service.runtime.vocabulary, body.echo) for c in exchange.choices
+        _CompletionWriter(c, service.processor.vocabulary, body.echo) for c in exchange.choices
     ]
     return respond(exchange, body, head, writers)
 
@@ -97,7 +97,7 @@ class _CompletionWriter:
         self._sent_samples = self._offset = 0
 
     def whole(self) -> Json:
-        return self._write(self._choice.reader.text_of(Kind.TEXT))
+        return self._write(self._choice.parts.text_of(Kind.TEXT))
 
     def more(self, pieces: Sequence[Piece]) -> Json:
         return self._write("".join(piece.text for piece in pieces))

@@ -9,11 +9,10 @@ from firstword.serving.server import limits
 from firstword.serving.server.bodies import Body, Items, Json
 from firstword.serving.server.tools import (
     Function,
-    assistant_message,
-    past_call,
     thinking_variables,
 )
 from firstword.serving.text.chat import Conversation
+from firstword.serving.text.messages import assistant_message, past_call
 
 
 class TextPart(Body):
@@ -81,6 +80,6 @@ class Chat(Body):
             [message.for_template() for message in self.messages],
             [function.for_template() for function in self.functions],
             thinking_variables(self.reasoning_effort) | (self.chat_template_kwargs or {}),
-            invite_reply=self.add_generation_prompt,
+            add_generation_prompt=self.add_generation_prompt,
             unfinished=self.continue_final_message,
         )

@@ -12,7 +12,7 @@ from firstword.serving.server.bodies import Json
 from firstword.serving.server.delivery import EventStream, WholeReply, event
 from firstword.serving.server.exchange import Choice, Exchange
 from firstword.serving.server.openai.options import ChoiceOptions
-from firstword.serving.server.refusals import Refusal
+from firstword.serving.server.refusals import ErrorFormat, Refusal
 from firstword.serving.text.parser import Piece
 
 
@@ -47,7 +47,7 @@ def respond(
                     chunk["timings"] = exchange.timings()
                 yield event(chunk)
         except FirstwordError as error:
-            yield event(Refusal.of(error).for_openai())
+            yield Refusal.of(error).event(ErrorFormat.OPENAI)
             return
         yield (event(accounted([])) if with_usage else b"") + b"data: [DONE]\n\n"
 
@@ -61,7 +61,7 @@ def _usage(exchange: Exchange) -> Json:
         "completion_tokens": usage.output,
         "total_tokens": usage.prompt + usage.output,
         "prompt_tokens_details": {"cached_tokens": usage.cached},
-        "completion_tokens_details": {"reasoning_tokens": usage.thought},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
     }
 
 

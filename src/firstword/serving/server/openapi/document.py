@@ -1,6 +1,5 @@
 """Describes the routes in OpenAPI 3.1, from the very classes that check their requests."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel
@@ -10,21 +9,9 @@ from pydantic_core import core_schema
 from firstword.serving.server.bodies import Body, Json
 from firstword.serving.server.openapi import shapes
 from firstword.serving.server.options import GenerationOptions
+from firstword.serving.server.refusals import ErrorFormat
+from firstword.serving.server.routes import ROUTES, ApiRoute
 
-_OPERATIONS: Mapping[str, tuple[str, type[BaseModel] | None]] = {
-    "/v1/chat/completions": ("Answer a conversation", shapes.ChatCompletion),
-    "/v1/completions": ("Continue, score or fill in a text", shapes.Completion),
-    "/v1/responses": ("Answer a conversation, in the Responses dialect", shapes.Response),
-    "/v1/messages": ("Answer a conversation, in Anthropic's dialect", shapes.AnthropicMessage),
-    "/v1/messages/count_tokens": ("Count a conversation's tokens", shapes.TokenCount),
-    "/tokenize": ("Turn a text or a conversation into tokens", shapes.Tokens),
-    "/detokenize": ("Turn tokens into text", shapes.Text),
-    "/tokenizer_info": ("Give the named tokens and the chat template", shapes.TokenizerInfo),
-    "/v1/models": ("List the one model", shapes.Models),
-    "/v1/models/{model}": ("Describe the model, by any name", shapes.Model),
-    "/health": ("Say whether the engine is running", shapes.Health),
-    "/metrics": ("Give Prometheus metrics", None),
-}
 _REFUSALS = {
     400: "The request is wrong, or asks for what is not supported.",
     401: "The API key is missing or wrong.",
@@ -44,15 +31,9 @@ _TARGETS = {
 _REFERENCE = "#/components/schemas/{model}"
 
 
-def describe_api(bodies: Mapping[str, type[Body]], *, needs_key: bool) -> Json:
-    """`bodies` has the request of each route that takes a POST."""
-    replies = [reply for _, reply in _OPERATIONS.values() if reply]
-    kinds: list[type[BaseModel]] = [
-        *bodies.values(),
-        *replies,
-        shapes.OpenAIError,
-        shapes.AnthropicError,
-    ]
+def describe_api(*, needs_key: bool) -> Json:
+    kinds: list[type[BaseModel]] = [shapes.OpenAIError, shapes.AnthropicError]
+    kinds += (kind for route in ROUTES for kind in (route.body, route.reply) if kind)
     _, schemas = models_json_schema(
         [(kind, "validation") for kind in kinds], ref_template=_REFERENCE, schema_generator=_Schemas
     )
@@ -60,19 +41,20 @@ def describe_api(bodies: Mapping[str, type[Body]], *, needs_key: bool) -> Json:
         "openapi": "3.1.0",
         "info": {"title": "Firstword", "version": "1"},
         "paths": {
-            path: {"post" if path in bodies else "get": _operation(path, bodies.get(path))}
-            for path in _OPERATIONS
+            route.path.replace(":path", ""): {route.method.lower(): _operation(route)}
+            for route in ROUTES
         },
         "components": {"schemas": schemas["$defs"], "securitySchemes": _KEY_SCHEMES},
         "security": [{name: []} for name in _KEY_SCHEMES if needs_key],
     }
 
 
-def _operation(path: str, body: type[Body] | None) -> Json:
-    summary, reply = _OPERATIONS[path]
+def _operation(route: ApiRoute) -> Json:
+    body, reply = route.body, route.reply
     content = _json(reply) if reply else {"text/plain": {"schema": {"type": "string"}}}
-    error = _json(shapes.AnthropicError if "/messages" in path else shapes.OpenAIError)
-    operation: Json = {"summary": summary}
+    anthropic = route.errors is ErrorFormat.ANTHROPIC
+    error = _json(shapes.AnthropicError if anthropic else shapes.OpenAIError)
+    operation: Json = {"summary": route.summary}
     if body:
         operation["requestBody"] = {"required": True, "content": _json(body)}
         if body.unsupported:
@@ -84,17 +66,17 @@ def _operation(path: str, body: type[Body] | None) -> Json:
             {"name": name, "in": "header", "description": meaning, "schema": positive}
             for name, meaning in _TARGETS.items()
         ]
-    if "{model}" in path:
+    if "{model" in route.path:
         line = {"type": "string", "pattern": r"^[^\n]+$"}
         operation["parameters"] = [
             {"name": "model", "in": "path", "required": True, "schema": line}
         ]
-    if path == "/health":
+    if not route.needs_key:
         operation["security"] = []
     operation["responses"] = {"200": {"description": "The reply.", "content": content}} | {
         str(status): {"description": meaning, "content": error}
         for status, meaning in _REFUSALS.items()
-        if (body or status not in (400, 413)) and (path, status) != ("/health", 401)
+        if (body or status not in (400, 413)) and (route.needs_key or status != 401)
     }
     return operation
 

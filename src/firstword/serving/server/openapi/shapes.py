@@ -11,7 +11,7 @@ Status = Literal["in_progress", "completed", "incomplete"]
 
 
 class Shape(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", defer_build=True)
 
 
 class CacheMiss(Shape):

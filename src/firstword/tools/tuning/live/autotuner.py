@@ -1,27 +1,23 @@
-"""A pilot on a thread of its own, at the controls of a real server."""
+"""Runs the controller on a thread of its own, against a real server."""
 
-import hmac
 import logging
 import os
 import pickle
-import secrets
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 from typing import IO, Any
 
 from firstword.errors import FirstwordError
-from firstword.records.record import PREFIX_RUN_TOKENS, Outcome, Prefix, RecordWriter, RequestRecord
+from firstword.records.record import PREFIX_RUN_TOKENS, Outcome, RecordWriter, RequestRecord
 from firstword.records.summary import Target
-from firstword.serving.engine.rules import Rules
 from firstword.serving.engine.runtime import Runtime
 from firstword.settings import Settings
 from firstword.tools.simulator.prompts import MARKER_TOKENS
@@ -35,28 +31,30 @@ _SEARCH_SLICES = 2
 
 
 class _Closed(Exception):
-    """Unwinds the pilot from wherever it waits."""
+    """Unwinds the controller from wherever it waits."""
 
 
 class Autotuner:
-    def __init__(self, runtime: Runtime, settings: Settings, slice_s: float, log: Path) -> None:
+    def __init__(self, runtime: Runtime, slice_s: float, log: Path) -> None:
         self._runtime, self._log = runtime, RecordWriter(log)
         self._records: deque[RequestRecord] = deque(maxlen=_KEPT_RECORDS)
         self._decisions: deque[Decision] = deque(maxlen=_SHOWN_DECISIONS)
-        self._salt, self._closed = secrets.token_bytes(32), threading.Event()
+        self._closed, settings = threading.Event(), runtime.driver.stats.settings
         goal = Goal(target=Target.from_seconds(settings.ttft_s, settings.tpot_s))
-        settings = settings.with_step_tokens(runtime.loop.scheduler.limits.max_num_batched_tokens)
-        self._pilot = Controller(self, settings, goal, slice_s, self._record)
+        settings = settings.with_step_tokens(settings.step_tokens)
+        self._controller = Controller(self, settings, goal, slice_s, self._record)
         self._thread = threading.Thread(target=self._run, name="autotune", daemon=True)
         self._thread.start()
 
-    def hear(self, record: RequestRecord, prompt: Sequence[int], partition: str) -> None:
+    def add(self, record: RequestRecord) -> None:
         if record.outcome is not Outcome.INVALID:
-            salt = hmac.digest(self._salt, ascii(partition).encode(), "sha256")
-            self._records.append(replace(record, prefix=Prefix.of(prompt, salt)))
+            self._records.append(record)
 
     def status(self) -> dict[str, Any]:
-        return {"state": self._pilot.state, "decisions": list(map(asdict, list(self._decisions)))}
+        return {
+            "state": self._controller.state,
+            "decisions": list(map(asdict, list(self._decisions))),
+        }
 
     def close(self) -> None:
         self._closed.set()
@@ -74,12 +72,16 @@ class Autotuner:
         return list(self._records)
 
     def follow(self, settings: Settings) -> None:
-        self._runtime.loop.follow(Rules.of(settings))
+        self._runtime.driver.configure(settings)
 
     def propose(self, current: Settings, window: Records) -> Proposal:
-        pilot = self._pilot
+        controller = self._controller
         asked = search.Question(
-            current, self._speed(window), pilot.goal, window, _SEARCH_SLICES * pilot.slice_s
+            current,
+            self._speed(window),
+            controller.goal,
+            window,
+            _SEARCH_SLICES * controller.slice_s,
         )
         with (
             tempfile.TemporaryFile() as question,
@@ -110,17 +112,17 @@ class Autotuner:
 
     def _speed(self, window: Records) -> Speed:
         """Timing steps would disturb the server, so this is what its own steps have taught it."""
-        scheduler = self._runtime.loop.scheduler
+        backend = self._runtime.backend
         timings = [record.timings for record in window if record.timings]
         tokenize_s = median([each.tokenize_ms or 0 for each in timings] or [0]) / 1000
         # Hashes cannot show that all prompts open alike for less than one run, but the cache does.
         opening_tokens = min(median(r.tokens.cached or 0 for r in window), PREFIX_RUN_TOKENS)
         return Speed(
             title="this server",
-            steps=Steps.as_estimated(scheduler.cost),
-            pages=scheduler.cache.pages,
-            page_tokens=scheduler.cache.page_tokens,
-            context_tokens=self._runtime.context_tokens,
+            steps=Steps.as_estimated(self._runtime.driver.stats.cost),
+            pages=backend.pages,
+            page_tokens=backend.page_tokens,
+            context_tokens=self._runtime.processor.context_tokens,
             host=Host(
                 request_s=tokenize_s,
                 prompt_token_s=0,
@@ -133,12 +135,12 @@ class Autotuner:
     def _run(self) -> None:
         try:
             while True:
-                self.wait(self._pilot.slice_s / 4)
-                self._pilot.look()
+                self.wait(self._controller.slice_s / 4)
+                self._controller.look()
         except _Closed:
             pass
         except Exception:
-            self._pilot.state = "Stopped by a fault. The settings stay as they are."
+            self._controller.state = "Stopped by a fault. The settings stay as they are."
             logging.getLogger(__name__).exception("Autotuning has stopped.")
 
     def _record(self, decision: Decision) -> None:

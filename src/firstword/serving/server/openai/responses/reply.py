@@ -13,13 +13,13 @@ from firstword.serving.server.bodies import Json
 from firstword.serving.server.delivery import EventStream, WholeReply, named_event
 from firstword.serving.server.exchange import Exchange
 from firstword.serving.server.openai.responses.request import ResponsesRequest
-from firstword.serving.server.refusals import Refusal
+from firstword.serving.server.refusals import ErrorFormat, Refusal
 from firstword.serving.server.service import Service
 from firstword.serving.text.parser import Kind, Part, Piece
 
-_ID_PREFIXES = {Kind.THOUGHT: "rs", Kind.TEXT: "msg", Kind.CALL: "fc"}
+_ID_PREFIXES = {Kind.REASONING: "rs", Kind.TEXT: "msg", Kind.CALL: "fc"}
 _STEMS = {
-    Kind.THOUGHT: "reasoning_text",
+    Kind.REASONING: "reasoning_text",
     Kind.TEXT: "output_text",
     Kind.CALL: "function_call_arguments",
 }
@@ -28,7 +28,7 @@ _ECHOED = {"instructions", "max_output_tokens", "tools", "tool_choice", "paralle
 
 async def create(service: Service, request: Request) -> Response:
     body, exchange = await service.start(request, ResponsesRequest)
-    writer = _ResponseWriter(body, exchange, service.runtime.checkpoint.name)
+    writer = _ResponseWriter(body, exchange, service.processor.checkpoint.name)
     if body.stream:
         return EventStream(exchange, writer.events())
     return WholeReply(exchange, writer.whole)
@@ -57,7 +57,7 @@ class _ResponseWriter:
         }
 
     def whole(self) -> Json:
-        usage, parts = self._exchange.usage(), self._choice.reader.parts
+        usage, parts = self._exchange.usage(), self._choice.parts
         reason = {"reason": "max_output_tokens"} if self._status == "incomplete" else None
         return self._begun | {
             "status": self._status,
@@ -69,7 +69,7 @@ class _ResponseWriter:
                 "input_tokens": usage.prompt,
                 "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
                 "output_tokens": usage.output,
-                "output_tokens_details": {"reasoning_tokens": usage.thought},
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning},
                 "total_tokens": usage.prompt + usage.output,
             },
             "timings": self._exchange.timings(),
@@ -83,8 +83,8 @@ class _ResponseWriter:
                 yield waiting + b"".join(self._more(pieces))
                 waiting = b""
         except FirstwordError as error:
-            failure = Refusal.of(error).for_failed_response()
-            yield waiting + self._event("failed", response=self._begun | failure)
+            number = next(self._numbers)
+            yield waiting + Refusal.of(error).event(ErrorFormat.RESPONSES, self._begun, number)
             return
         yield b"".join(self._close(self._status)) + self._event(self._status, response=self.whole())
 
@@ -138,7 +138,7 @@ def _item(part: Part, status: str) -> Json:
         call = {"call_id": part.call_id, "name": part.name, "arguments": text}
         return {"type": "function_call", **head, **call}
     content = [_content(part, text)] if text else []
-    if part.kind is Kind.THOUGHT:
+    if part.kind is Kind.REASONING:
         return {"type": "reasoning", **head, "summary": [], "content": content}
     return {"type": "message", **head, "role": "assistant", "content": content}
 

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from firstword.errors import InvalidRequest
 from firstword.serving.engine.job import Job
-from firstword.serving.engine.runtime import Runtime
+from firstword.serving.engine.processor import Processor
 from firstword.serving.server import limits
 from firstword.serving.server.bodies import Body, Items, Json
 from firstword.serving.server.openai.options import NamedSchema, PlainFormat
@@ -18,13 +18,12 @@ from firstword.serving.server.tools import (
     Function,
     Mode,
     Name,
-    assistant_message,
-    demands,
-    past_call,
+    output_constraints,
     thinking_variables,
 )
 from firstword.serving.text.chat import Conversation
 from firstword.serving.text.layout import OutputConstraints
+from firstword.serving.text.messages import assistant_message, past_call
 
 _STATELESS = "Nothing is stored here: send the whole conversation as input."
 _LOGPROBS = "Use logprobs, on /v1/chat/completions."
@@ -129,7 +128,10 @@ class ResponsesRequest(GenerationOptions):
     include: Items[str] | None = None
     metadata: Json | None = None
 
-    def jobs(self, runtime: Runtime, caller: Caller) -> Sequence[Job]:
+    def prompts(self) -> Sequence[Conversation]:
+        return [self.conversation()]
+
+    def jobs(self, processor: Processor, caller: Caller) -> Sequence[Job]:
         if "message.output_text.logprobs" in (self.include or ()):
             raise InvalidRequest(
                 f"Including logprobs is not supported. {_LOGPROBS}", param="include"
@@ -137,7 +139,9 @@ class ResponsesRequest(GenerationOptions):
         prewarm = self.prompt_cache_options and self.prompt_cache_options.prewarm
         limit = 0 if prewarm else self.max_output_tokens
         prompt = self.conversation()
-        return [self.job(runtime, caller, prompt, max_tokens=limit, demands=self._demands())]
+        return [
+            self.job(processor, caller, prompt, max_tokens=limit, constraints=self._constraints())
+        ]
 
     def conversation(self) -> Conversation:
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
@@ -149,9 +153,9 @@ class ResponsesRequest(GenerationOptions):
         tools = [tool.for_template() for tool in self.tools]
         return Conversation(messages, tools, variables | (self.chat_template_kwargs or {}))
 
-    def _demands(self) -> OutputConstraints:
+    def _constraints(self) -> OutputConstraints:
         answer = self.text.format.answer() if self.text and self.text.format else None
-        ask = partial(demands, self.tools, answer=answer)
+        ask = partial(output_constraints, self.tools, answer=answer)
         match self.tool_choice:
             case ChosenFunction(name=name):
                 return ask("required", only=[name], parallel=False)
@@ -163,7 +167,7 @@ class ResponsesRequest(GenerationOptions):
 
 
 def _messages(items: Sequence[Item]) -> Iterator[Json]:
-    """A thought, a message and calls are items of their own, and one turn of the assistant's."""
+    """Reasoning, a message and calls are items of their own, and one turn of the assistant's."""
     for by_assistant, run in groupby(items, _by_assistant):
         if by_assistant:
             yield _turn(list(run))
@@ -183,10 +187,10 @@ def _by_assistant(item: Item) -> bool:
 
 
 def _turn(items: Sequence[Item]) -> Json:
-    thoughts = (i.content or i.summary or "" for i in items if isinstance(i, ReasoningItem))
+    reasonings = (i.content or i.summary or "" for i in items if isinstance(i, ReasoningItem))
     return assistant_message(
         "\n".join(_text(item.content) for item in items if isinstance(item, MessageItem)),
-        "\n".join(map(_text, thoughts)),
+        "\n".join(map(_text, reasonings)),
         [past_call(i.call_id, i.name, i.arguments) for i in items if isinstance(i, CallItem)],
     )
 

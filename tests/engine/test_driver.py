@@ -13,7 +13,7 @@ LONG = " ".join(str(number) for number in range(1500))
 
 def test_a_cancelled_stream_ends_and_frees_its_pages(plain):
     pending = plain.start("Once", 5000, ignore_eos=True).next()
-    plain.loop.cancel(pending.task)
+    plain.runtime.driver.cancel(pending.submission)
     assert pending.finish().summary.finish is None
     assert pending.summary.output_tokens < 1000
     assert plain.scheduler.cache.available_pages == plain.scheduler.cache.pages
@@ -59,16 +59,18 @@ def test_a_reply_is_clamped_to_the_context_and_a_prompt_never_is(engine):
 
 
 def test_min_tokens_holds_back_the_end(plain):
-    eager = Sampling(temperature=0, bias=dict.fromkeys(plain.runtime.checkpoint.end_tokens, 100.0))
+    eager = Sampling(
+        temperature=0, bias=dict.fromkeys(plain.processor.checkpoint.end_tokens, 100.0)
+    )
     assert plain.ask("Hi", 20, sampling=eager).summary.output_tokens == 1
     assert plain.ask("Hi", 20, sampling=eager, min_tokens=5).summary.output_tokens == 6
 
 
 def test_pinned_prompts_may_take_half_the_cache_at_most(engine):
     runtime = engine(cache_bytes=4 * 10**6).runtime
-    before = runtime.context_tokens
+    before = runtime.processor.context_tokens
     runtime.pin(Conversation([{"role": "system", "content": LONG[:40]}]))
-    assert runtime.context_tokens < before
+    assert runtime.processor.context_tokens < before
     with pytest.raises(FirstwordError, match="over half the cache"):
         runtime.pin(Conversation([{"role": "system", "content": LONG[40:100]}]))
 

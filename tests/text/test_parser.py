@@ -6,24 +6,24 @@ from hypothesis import given
 from hypothesis.strategies import dictionaries, integers, lists, sampled_from, text
 
 from firstword.serving.text.calls import HERMES, LLAMA_3, MISTRAL_MARKED, SYNTAXES
-from firstword.serving.text.layout import THOUGHT_MARKERS, Layout, OutputConstraints, Schema
+from firstword.serving.text.layout import REASONING_MARKERS, Layout, OutputConstraints, Schema
 from firstword.serving.text.parser import Kind, ReplyParser
 
 TOOLS = OutputConstraints(functions={"f": Schema({})})
-THINK = THOUGHT_MARKERS[0]
+THINK = REASONING_MARKERS[0]
 AWKWARD = text(sampled_from(list('{}"\\ é]\n')), max_size=6) | sampled_from(HERMES.literals)
 
 
 def read(layout, reply, cuts=()):
     """Its parts, as the pieces told them."""
-    reader, told = ReplyParser(layout), []
+    parser, told = ReplyParser(layout), []
     borders = [0, *sorted(cut % (len(reply) + 1) for cut in cuts), len(reply)]
-    pieces = [piece for start, end in pairwise(borders) for piece in reader.add(reply[start:end])]
-    for piece in (*pieces, *reader.add("", last=True)):
+    pieces = [piece for start, end in pairwise(borders) for piece in parser.add(reply[start:end])]
+    for piece in (*pieces, *parser.add("", last=True)):
         if piece.opens:
             told.append((piece.part.name or piece.part.kind, ""))
         told[-1] = told[-1][0], told[-1][1] + piece.text
-    assert told == [(part.name or part.kind, part.text) for part in reader.parts]
+    assert told == [(part.name or part.kind, part.text) for part in parser.parts]
     return told
 
 
@@ -34,7 +34,7 @@ def test_thought_text_and_calls_are_told_apart_however_the_text_is_cut(syntax, a
     words = "I will look." if syntax.after_text else ""
     reply = f"<think>\nHm, <tool_call>?\n</think>\n\n{words}\n{syntax.literals[0]}{calls}"
     assert read(Layout(TOOLS, syntax, THINK), reply + syntax.closing, cuts) == [
-        (Kind.THOUGHT, "Hm, <tool_call>?"),
+        (Kind.REASONING, "Hm, <tool_call>?"),
         *([(Kind.TEXT, words)] if words else []),
         *(("f", each) for each in written),
     ]
@@ -47,9 +47,9 @@ def test_text_that_only_looked_like_more_is_given_whole(syntax, reply):
 
 
 def test_plain_text_is_never_held_back():
-    reader = ReplyParser(Layout())
+    parser = ReplyParser(Layout())
     for piece in (" ", "<think>", "<tool_call>", "\n"):
-        assert [found.text for found in reader.add(piece)] == [piece]
+        assert [found.text for found in parser.add(piece)] == [piece]
 
 
 @pytest.mark.parametrize("opening", LLAMA_3.openings)
@@ -65,6 +65,6 @@ def test_a_trigger_inside_a_json_answer_is_text():
 
 
 def test_a_reply_cut_short_keeps_what_it_has():
-    assert read(Layout(thought=THINK, starts_in_thought=True), "So") == [(Kind.THOUGHT, "So")]
+    assert read(Layout(reasoning=THINK, starts_in_reasoning=True), "So") == [(Kind.REASONING, "So")]
     assert read(Layout(TOOLS), HERMES.write("f", '{"a": 1}')[:-17]) == [("f", '{"a":')]
     assert read(Layout(TOOLS), HERMES.literals[0]) == []

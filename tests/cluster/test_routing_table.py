@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 
-from firstword.cluster.messages import Report
+from firstword.cluster.messages import LoadReport
 from firstword.cluster.prefix_hashes import PrefixHasher
 from firstword.cluster.routing_table import RoutingTable
 from firstword.cluster.tickets import EarliestTicket, RoundTicket
@@ -17,14 +17,14 @@ AGENT = prose(1000, "agent")
 
 def report(backlog_s=0.0, number=0, token_s=0.001, cache_tokens=100_000):
     cost = CostModel(weights_s=0.01, token_s=token_s, pair_s=0, key_s=0, output_s=0)
-    return Report(number=number, backlog_s=backlog_s, cost=cost, cache_tokens=cache_tokens)
+    return LoadReport(number=number, backlog_s=backlog_s, cost=cost, cache_tokens=cache_tokens)
 
 
 class Fleet:
     """Replicas "a" and "b", which take whatever they are sent."""
 
     def __init__(self, pinned=(), **standing):
-        self.roster, self.outliner = RoutingTable(), PrefixHasher(pinned)
+        self.table, self.hasher = RoutingTable(), PrefixHasher(pinned)
         self.reports = {name: report(**standing).as_json() for name in "ab"}
 
     def stand(self, name, **standing):
@@ -32,7 +32,7 @@ class Fleet:
 
     def ticket(self, messages=None, path=CHAT, tenant="", **fields):
         body = json.dumps({"messages": messages, **fields}).encode()
-        return EarliestTicket(self.roster, self.outliner.of_request(path, body, tenant))
+        return EarliestTicket(self.table, self.hasher.of_request(path, body, tenant))
 
     def send(self, *asked, taken=True, **fields):
         ticket = self.ticket(*asked, **fields)

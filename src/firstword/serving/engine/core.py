@@ -1,0 +1,90 @@
+"""The engine without a thread, a lock or a clock. The server and the simulator both drive it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from firstword.serving.engine.prefetch import PrefetchQueue
+from firstword.serving.engine.speculation.drafter import Drafter
+from firstword.serving.engine.speculation.speculator import Speculator
+from firstword.serving.scheduling.cache import PrefixCache
+from firstword.serving.scheduling.cost import CostModel
+from firstword.serving.scheduling.request import Request
+from firstword.serving.scheduling.routing import backlog_s
+from firstword.serving.scheduling.scheduler import Progress, Scheduler
+from firstword.serving.scheduling.step import Step, StepResult
+from firstword.serving.scheduling.task import Task
+from firstword.settings import Settings
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineStats:
+    """A snapshot, which any thread may read."""
+
+    settings: Settings
+    cost: CostModel
+    decoding: int
+    prefilling: int
+    background: int
+    backlog_s: float
+    preemptions: int
+    cache_tokens: int
+    held_share: float  # Of the cache's pages, by tasks.
+    filled_share: float  # The same, with the pages that are only cached.
+
+
+class EngineCore:
+    """Steps alternate `begin` and `finish`. Every other method is for the time between steps."""
+
+    def __init__(
+        self, settings: Settings, cache: PrefixCache, cost: CostModel, drafters: Sequence[Drafter]
+    ) -> None:
+        self.scheduler = Scheduler(cache, cost, settings)
+        self.speculator = Speculator(self.scheduler, drafters)
+        self.prefetches = PrefetchQueue(self.scheduler)
+
+    def add(self, requests: Sequence[Request], now_s: float) -> list[Task]:
+        """Admits all of them, or raises Overloaded."""
+        return self.scheduler.add(requests, now_s)
+
+    def replaced_by(self, request: Request) -> list[Task]:
+        """The read-aheads that have its cache key. It changes nothing."""
+        key = (request.partition, request.cache_key)
+        tasks = () if request.cache_key is None else self.scheduler.background
+        return [task for task in tasks if (task.request.partition, task.request.cache_key) == key]
+
+    def remove(self, task: Task) -> None:
+        """Ends a task early. What it computed stays cached, so a retry resumes from there."""
+        if not task.ended:
+            self.scheduler.remove(task)
+            self.speculator.forget(task)
+
+    def begin(self, now_s: float, interrupted: Callable[[], bool] = lambda: False) -> Step | None:
+        """The next step, if there is work. A draft model stops drafting once `interrupted`."""
+        if request := self.prefetches.take():
+            self.scheduler.add([request], now_s)
+        step = self.scheduler.plan(now_s)
+        return step and self.speculator.add_drafts(step, interrupted)
+
+    def finish(self, step: Step, result: StepResult | None, now_s: float) -> list[Progress]:
+        """What the step did for each task: nothing, if it was abandoned and has no result."""
+        outputs = self.scheduler.apply(step, result, now_s) if result else []
+        for progress in outputs:
+            self.speculator.learn(progress)
+            if progress.finish:
+                self.speculator.forget(progress.task)
+        return outputs
+
+    def stats(self) -> EngineStats:
+        scheduler, cache = self.scheduler, self.scheduler.cache
+        return EngineStats(
+            settings=scheduler.settings,
+            cost=replace(scheduler.cost),
+            decoding=len(scheduler.decoding),
+            prefilling=len(scheduler.prefilling),
+            background=len(scheduler.background),
+            backlog_s=backlog_s(scheduler),
+            preemptions=scheduler.preemptions,
+            cache_tokens=cache.pages * cache.page_tokens,
+            held_share=1 - cache.available_pages / cache.pages,
+            filled_share=1 - cache.free_pages / cache.pages,
+        )

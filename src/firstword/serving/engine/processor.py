@@ -1,0 +1,157 @@
+"""Turns a job into tokens and a request, and refuses one that the model cannot run."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+from firstword.errors import InvalidRequest
+from firstword.serving.engine.job import Job, Prompt
+from firstword.serving.models.checkpoint import Checkpoint
+from firstword.serving.scheduling.request import Constraint, Request
+from firstword.serving.scheduling.sampling import Sampling
+from firstword.serving.text.chat import ChatTemplate, Conversation
+from firstword.serving.text.constraints import GrammarCompiler
+from firstword.serving.text.detokenizer import Detokenizer
+from firstword.serving.text.infill import Infill, find_infill
+from firstword.serving.text.layout import Layout
+from firstword.serving.text.vocabulary import Vocabulary
+
+# Text has about four characters a token. A prompt with far more than fit is not read to its end.
+_AMPLE_TOKEN_CHARACTERS = 32
+
+
+@dataclass(kw_only=True)
+class Processor:
+    """For any thread."""
+
+    checkpoint: Checkpoint
+    vocabulary: Vocabulary
+    template: ChatTemplate | None
+    context_tokens: int
+
+    @cached_property
+    def markers(self) -> frozenset[int]:
+        """The control tokens that a reply must spell out, to be parsed as reasoning and calls."""
+        return self.template.markers if self.template else frozenset()
+
+    @cached_property
+    def grammars(self) -> GrammarCompiler:
+        size = self.checkpoint.architecture.vocabulary_size
+        return GrammarCompiler(self.vocabulary, size, self.checkpoint.end_tokens, self.markers)
+
+    @cached_property
+    def infill(self) -> Infill | None:
+        return find_infill(self.vocabulary)
+
+    def sampling(self, **options: Any) -> Sampling:
+        """An option that is None takes the checkpoint's default. No seed means a random one."""
+        given = {name: value for name, value in options.items() if value is not None}
+        given.setdefault("seed", secrets.randbits(63))
+        return Sampling(**self._usual_sampling | given)
+
+    def render(self, conversation: Conversation) -> str:
+        return self._template().render(conversation)
+
+    def tokenize(self, prompt: Prompt) -> Sequence[int]:
+        if isinstance(prompt, Conversation):
+            return self._encode(self.render(prompt), add_start=False)
+        return self._encode(prompt, add_start=True) if isinstance(prompt, str) else prompt
+
+    def tokenize_all(self, jobs: Sequence[Job]) -> list[Sequence[int]]:
+        """The later choices of a prompt follow its first, and share its tokens."""
+        prompts: list[Sequence[int]] = []
+        for job in jobs:
+            prompts.append(
+                prompts[-1] if job.sampling.choice and prompts else self.tokenize(job.prompt)
+            )
+        return prompts
+
+    def tokenize_until_next_words(self, conversation: Conversation) -> list[int]:
+        """What the prompt will start with once the user, or a tool, has said something more."""
+        tokens = self.vocabulary.encode(self._template().render_until_next_words(conversation))
+        self.check_tokens(tokens, "prompt")
+        self._room_after(tokens, needed=1)
+        return tokens
+
+    def layout(self, job: Job, tokens: Sequence[int]) -> Layout:
+        """Of the reply to a job, whose prompt has these tokens."""
+        if not isinstance(job.prompt, Conversation):
+            return Layout(job.constraints)
+        if job.prompt.unfinished and (job.constraints.answer or job.constraints.must_call):
+            raise InvalidRequest(
+                "Continuing a message is not supported together with a schema or a forced call.",
+                param="messages",
+            )
+        layout = self._template().layout(job.constraints, tokens)
+        return layout if job.parse_reasoning else Layout(layout.constraints, layout.syntax)
+
+    def request(
+        self, job: Job, tokens: Sequence[int], arrival_s: float, constraint: Constraint | None
+    ) -> Request:
+        self.check_tokens(tokens, "prompt")
+        self.check_tokens(list(job.sampling.bias), "logit_bias")
+        self.check_tokens(list(job.stop_tokens), "stop_token_ids")
+        room = self._room_after(tokens, needed=0 if job.max_tokens == 0 else 1)
+        return Request(
+            prompt=tokens,
+            max_tokens=room if job.max_tokens is None else min(job.max_tokens, room),
+            arrival_s=arrival_s,
+            purpose=job.purpose,
+            sampling=job.sampling,
+            end_tokens=job.stop_tokens.union(() if job.ignore_eos else self.checkpoint.end_tokens),
+            min_tokens=job.min_tokens,
+            constraint=constraint,
+            targets=job.targets,
+            priority=job.priority,
+            partition=job.partition,
+            cache_key=job.cache_key,
+        )
+
+    def detokenizer(self, job: Job, layout: Layout) -> Detokenizer:
+        starts_text = isinstance(job.prompt, Conversation) and not job.prompt.unfinished
+        shown = self.markers if layout.needs_grammar or layout.reasoning else frozenset()
+        return Detokenizer(self.vocabulary, starts_text=starts_text, shown=shown)
+
+    def check_tokens(self, tokens: Sequence[int], param: str) -> None:
+        size = self.checkpoint.architecture.vocabulary_size
+        for extreme in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= extreme < size:
+                raise InvalidRequest(
+                    f"{param} has the token {extreme}, and the model's are 0 to {size - 1}.",
+                    param=param,
+                )
+
+    @cached_property
+    def _usual_sampling(self) -> dict[str, Any]:
+        return asdict(self.checkpoint.defaults)
+
+    def _encode(self, text: str, *, add_start: bool) -> list[int]:
+        if len(text) > (ample := _AMPLE_TOKEN_CHARACTERS * self.context_tokens):
+            count = len(self.vocabulary.encode(text[:ample]))
+            if count > 2 * self.context_tokens:
+                raise self._too_long(f"over {count}")
+        return self.vocabulary.encode(text, add_start=add_start)
+
+    def _template(self) -> ChatTemplate:
+        if self.template is None:
+            raise InvalidRequest(
+                f"{self.checkpoint.name} has no chat template. Send it a plain prompt.",
+                param="messages",
+            )
+        return self.template
+
+    def _room_after(self, tokens: Sequence[int], needed: int) -> int:
+        if not tokens:
+            raise InvalidRequest("The prompt is empty.", param="prompt")
+        if (room := self.context_tokens - len(tokens)) < needed:
+            raise self._too_long(str(len(tokens)))
+        return room
+
+    def _too_long(self, count: str) -> InvalidRequest:
+        return InvalidRequest(
+            f"The prompt is too long: it has {count} tokens, and the context holds "
+            f"{self.context_tokens}, the reply included. Shorten it.",
+            code="context_length_exceeded",
+        )
