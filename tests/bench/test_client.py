@@ -95,7 +95,7 @@ def test_a_stream_in_single_bytes_with_crlf_and_no_spaces_reads_the_same(ask):
 
 
 @pytest.mark.parametrize(
-    ("steps", "outcome", "said"),
+    ("steps", "outcome", "message"),
     [
         ([delta(content="a"), event({"error": {"message": "oom"}}), DONE], "stream_error", "oom"),
         ([delta(content="a"), b"event: error\ndata: oom\n\n"], "stream_error", "oom"),
@@ -112,10 +112,10 @@ def test_a_stream_in_single_bytes_with_crlf_and_no_spaces_reads_the_same(ask):
         ([Status(502, "<h1>Bad\ngateway</h1>", "text/html")], "server_error", "Bad gateway"),
     ],
 )
-def test_each_way_of_failing_is_a_failure_of_its_own_kind(ask, steps, outcome, said):
+def test_each_way_of_failing_is_a_failure_of_its_own_kind(ask, steps, outcome, message):
     record = ask(steps).record
     assert record.outcome == outcome
-    assert said in record.error
+    assert message in record.error
 
 
 def test_a_stream_that_hangs_times_out(ask):

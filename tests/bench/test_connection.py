@@ -65,7 +65,7 @@ def test_a_proxy_is_asked_to_forward_or_to_tunnel(scheme, monkeypatch, tmp_path)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
     authority.cert_pem.write_to_path(tmp_path / "authority.pem")
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
-    heard = []
+    received = []
 
     def behind_the_proxy(url):
         proxy = url.with_user("me").with_password("pw")
@@ -73,14 +73,14 @@ def test_a_proxy_is_asked_to_forward_or_to_tunnel(scheme, monkeypatch, tmp_path)
         return url.with_scheme(scheme) / "models"
 
     async def proxy_and_server(reader, writer):
-        heard.append(await reader.readuntil(b"\r\n\r\n"))
+        received.append(await reader.readuntil(b"\r\n\r\n"))
         if scheme == "https":
             writer.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
             await writer.start_tls(tls)
-            heard.append(await reader.readuntil(b"\r\n\r\n"))
+            received.append(await reader.readuntil(b"\r\n\r\n"))
         writer.write(OK)
 
     assert get(behind_the_proxy, proxy_and_server).body == b"hi"
-    assert heard[0].startswith(b"CONNECT 127.0.0.1:" if scheme == "https" else b"GET http://127")
-    assert b"Proxy-Authorization: Basic bWU6cHc=" in heard[0]
-    assert not any(b"Proxy-" in head for head in heard[1:])
+    assert received[0].startswith(b"CONNECT 127.0.0.1:" if scheme == "https" else b"GET http://127")
+    assert b"Proxy-Authorization: Basic bWU6cHc=" in received[0]
+    assert not any(b"Proxy-" in head for head in received[1:])

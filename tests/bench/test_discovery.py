@@ -28,8 +28,8 @@ def test_a_server_that_speaks_only_anthropic_is_found_and_given_its_headers(serv
     def script(request):
         if request.path != "/v1/messages":
             return [Status(404, "Not Found")]
-        said = event({"type": "content_block_delta", "delta": {"text": "Hi"}})
-        return [said, event({"type": "message_stop"})]
+        first = event({"type": "content_block_delta", "delta": {"text": "Hi"}})
+        return [first, event({"type": "message_stop"})]
 
     monkeypatch.setenv("MY_KEY", "sk-right\n")
     run = once(Endpoint((server := serve(script)).url, key_env="MY_KEY"))

@@ -109,8 +109,11 @@ def test_warm_up_is_left_out_and_a_thin_percentile_is_marked(serve):
 
 @pytest.mark.parametrize("own_prompts", [False, True])
 def test_no_run_or_point_meets_a_prefix_that_another_sent(serve, tmp_path, own_prompts):
-    said = [{"role": "system", "content": "Be brief " * 9}, {"role": "user", "content": "Hello"}]
-    path = write_lines(tmp_path / "own.jsonl", [{"messages": said}])
+    messages = [
+        {"role": "system", "content": "Be brief " * 9},
+        {"role": "user", "content": "Hello"},
+    ]
+    path = write_lines(tmp_path / "own.jsonl", [{"messages": messages}])
     source = {"prompts": path} if own_prompts else {"preset": "rag"}
     server, load = serve(), Load(concurrency=[1, 2], requests=2)
     for _ in range(2):
@@ -134,8 +137,8 @@ def test_unsalted_prompts_are_sent_as_written_with_their_options(serve, tmp_path
 def test_a_conversation_replays_the_servers_real_answers(serve, tmp_path, load):
     count = itertools.count()
     server = serve(lambda _: [delta(content=f"answer {next(count)}"), ending()])
-    said = [("human", "One"), ("gpt", "recorded"), ("human", "Two")]
-    talk = {"conversations": [{"from": who, "value": text} for who, text in said]}
+    messages = [("human", "One"), ("gpt", "recorded"), ("human", "Two")]
+    talk = {"conversations": [{"from": who, "value": text} for who, text in messages]}
     traffic = Traffic(prompts=write_lines(tmp_path / "talk.json", [talk]), output_tokens=3)
     bench(server.url, traffic=traffic, load=load)
     [second] = [each.body["messages"] for each in measured(server) if each.text.endswith("Two")]

@@ -25,7 +25,7 @@ def test_a_plan_says_how_many_of_which_device_and_at_what_cost(run):
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("words", "message"),
     [
         ("simulate . --hardware h100,a100 --hourly-price 1", "one --hourly-price"),
         ("simulate . --hardware z80", "no hardware 'z80'"),
@@ -34,6 +34,6 @@ def test_a_plan_says_how_many_of_which_device_and_at_what_cost(run):
         ("tune . --rate 1 --engine lama", "no engine or recipe 'lama'"),
     ],
 )
-def test_bad_input_is_named(run, words, said):
-    with pytest.raises(FirstwordError, match=said):
+def test_bad_input_is_named(run, words, message):
+    with pytest.raises(FirstwordError, match=message):
         run(words)

@@ -44,18 +44,18 @@ def read(tmp_path):
     return read_file
 
 
-def said(turn):
+def texts_of(turn):
     return [(message.role, "".join(message.parts)) for message in turn.messages]
 
 
 @pytest.mark.parametrize("name", SAVED)
 def test_every_format_gives_the_same_prompts(read, name):
-    assert list(map(said, read(name, SAVED[name]))) == [[("user", ONE)], [("user", TWO)]]
+    assert list(map(texts_of, read(name, SAVED[name]))) == [[("user", ONE)], [("user", TWO)]]
 
 
 def test_a_table_may_give_a_system_prompt_a_limit_and_several_lines(read):
     [turn] = read("a.csv", 'System,Prompt,Max tokens\nBe brief.,"One\r\nTwo",9\n')
-    assert said(turn) == [("system", "Be brief."), ("user", "One\nTwo")]
+    assert texts_of(turn) == [("system", "Be brief."), ("user", "One\nTwo")]
     assert turn.output_tokens == 9
 
 

@@ -31,11 +31,11 @@ function bodyFor(text) {
 }
 
 function scheduleDraft() {
-  draftTimer ??= setTimeout(readDraft, DRAFT_EVERY_MS);
+  draftTimer ??= setTimeout(prefillDraft, DRAFT_EVERY_MS);
 }
 
-// The server drops an older draft for a newer one with the same key.
-async function readDraft() {
+// Prefills what has been typed so far. The server drops an older draft with the same key.
+async function prefillDraft() {
   draftTimer = null;
   const text = draft.value.trim();
   const note = byId("read-so-far");
@@ -54,14 +54,14 @@ async function readDraft() {
 }
 
 // Follows the reply, unless the reader has scrolled up.
-function keepingUp(change) {
+function autoScroll(change) {
   const page = document.scrollingElement;
   const atEnd = page.scrollHeight - page.scrollTop - page.clientHeight < 80;
   change();
   if (atEnd && !byId("chat-page").hidden) page.scrollTop = page.scrollHeight;
 }
 
-async function stream(body, signal, thought, reply) {
+async function stream(body, signal, reasoning, reply) {
   const beganMs = performance.now();
   const options = { stream: true, stream_options: { include_usage: true } };
   const seen = {};
@@ -70,8 +70,8 @@ async function stream(body, signal, thought, reply) {
     if (delta) {
       seen.totalMs = performance.now() - beganMs;
       seen.ttftMs ??= seen.totalMs;
-      keepingUp(() => {
-        thought.append(delta.reasoning_content ?? delta.reasoning ?? "");
+      autoScroll(() => {
+        reasoning.append(delta.reasoning_content ?? delta.reasoning ?? "");
         reply.append(delta.content ?? "");
       });
     }
@@ -84,11 +84,11 @@ async function stream(body, signal, thought, reply) {
 async function send(text) {
   const own = conversation;
   const body = bodyFor(text);
-  const [thought, reply] = [element("span", "thought"), element("span", "reply")];
+  const [reasoning, reply] = [element("span", "thought"), element("span", "reply")];
   const asked = element("p", "said user", text);
-  const turn = element("article", "turn", asked, element("p", "said", thought, reply));
+  const turn = element("article", "turn", asked, element("p", "said", reasoning, reply));
   const { signal } = (replying = new AbortController());
-  const streaming = stream(body, signal, thought, reply);
+  const streaming = stream(body, signal, reasoning, reply);
   turn.ariaBusy = true;
   draft.value = byId("chat-error").textContent = byId("read-so-far").textContent = "";
   byId("send").textContent = "Stop";
@@ -107,7 +107,7 @@ async function send(text) {
     return;
   }
   own.messages.push(body.messages.at(-1), { role: "assistant", content: reply.textContent });
-  keepingUp(() => turn.append(seen ? replyTimeline(seen) : element("p", "quiet", "Stopped.")));
+  autoScroll(() => turn.append(seen ? replyTimeline(seen) : element("p", "quiet", "Stopped.")));
   if (seen) {
     own.longestMs = Math.max(own.longestMs, seen.ttftMs);
     byId("turns").style.setProperty("--scale", own.longestMs);

@@ -27,7 +27,7 @@ export function replyTimeline({ ttftMs, totalMs, timings, usage }) {
     timed("queue", "queue", timings.queue_ms),
     timed("prefill", "prompt", timings.tokenize_ms + timings.prefill_ms),
   ];
-  const reading = [
+  const prompt = [
     ["cached", cached, `${count(cached)} cached`],
     ["prefill", unseen, `${count(unseen)} new`],
   ];
@@ -39,7 +39,7 @@ export function replyTimeline({ ttftMs, totalMs, timings, usage }) {
     "div",
     "timeline card",
     ...row("First token", duration(ttftMs), waiting),
-    ...row("Prompt", `${count(usage.prompt_tokens)} tokens`, reading, usage.prompt_tokens),
+    ...row("Prompt", `${count(usage.prompt_tokens)} tokens`, prompt, usage.prompt_tokens),
     ...row("Whole reply", duration(totalMs), whole, totalMs),
     timings.cache_miss ? element("p", "miss", missInWords(timings.cache_miss)) : "",
   );

@@ -12,7 +12,7 @@ const SLIDERS = {
 };
 
 const steps = [...document.querySelectorAll("#steps button")];
-const stillness = matchMedia("(prefers-reduced-motion: reduce)");
+const reducedMotion = matchMedia("(prefers-reduced-motion: reduce)");
 let timeline = null;
 let scaleMs = 0;
 let playing = new AbortController();
@@ -91,7 +91,7 @@ async function play(indices, inRealTime) {
     const { start_ms, end_ms } = timeline.spans[index];
     const shownMs = inRealTime ? end_ms - start_ms : STEP_MS;
     await animate(shownMs, signal, (ms) => {
-      const share = stillness.matches || !shownMs ? 1 : ms / shownMs;
+      const share = reducedMotion.matches || !shownMs ? 1 : ms / shownMs;
       showMoment(start_ms + share * (end_ms - start_ms), index);
     });
   }
