@@ -1,4 +1,4 @@
-"""The torch backend against its targets, under the real scheduler and with no network.
+"""The torch backend's times, under the real scheduler and with no network.
 
 PYTHONPATH=src python benchmarks/gpu.py
 
@@ -14,25 +14,27 @@ import zlib
 from contextlib import nullcontext
 from statistics import median
 from time import perf_counter
+from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from firstword.errors import FirstwordError
 from firstword.serving.backends.choice import choose
+from firstword.serving.backends.torch.backend import TorchBackend
 from firstword.serving.backends.torch.start import start_on_torch
 from firstword.serving.backends.torch.weights import least_size_bytes
 from firstword.serving.engine.calibration import calibrate
+from firstword.serving.models.architecture import Architecture
 from firstword.serving.models.checkpoint import Checkpoint
 from firstword.serving.models.config import Config
 from firstword.serving.models.families import identify
 from firstword.serving.scheduling.cache import PrefixCache
-from firstword.serving.scheduling.planner import Limits
-from firstword.serving.scheduling.policies import POLICIES
 from firstword.serving.scheduling.request import Request
 from firstword.serving.scheduling.sampling import Sampling
 from firstword.serving.scheduling.scheduler import Scheduler
-from firstword.settings import Settings
+from firstword.settings import Precision, Settings
 
 LLAMA_8B = {
     "model_type": "llama",
@@ -69,19 +71,19 @@ SAMPLING = Sampling(temperature=0.6, top_p=0.9)  # Llama 3.1's own defaults.
 
 
 class SeededWeights:
-    """Each weight is a stretch of one ring of noise: drawing billions would take minutes."""
+    """Each weight is a slice of one ring of noise: drawing billions would take minutes."""
 
     paths = ()
     _RING = 1_000_003  # A prime, so that no two rows of a matrix start at the same place.
 
-    def __init__(self, architecture):
+    def __init__(self, architecture: Architecture) -> None:
         self._shapes = architecture.weight_shapes()
         self._twice = np.tile(np.random.default_rng(0).standard_normal(self._RING, np.float32), 2)
 
-    def open(self):
+    def open(self) -> nullcontext[Self]:
         return nullcontext(self)
 
-    def read(self, name, start, stop):
+    def read(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
         width = self._shapes[name][1:]
         count = (stop - start) * math.prod(width)
         first = (zlib.crc32(name.encode()) + start * math.prod(width)) % self._RING
@@ -90,12 +92,12 @@ class SeededWeights:
         return noise + 1 if name.endswith("_norm") else noise
 
 
-def describe(config):
+def describe(config: dict[str, Any]) -> Architecture:
     family, filled = identify(Config(config, "config.json"), max_context=None)
     return family.describe(filled)
 
 
-def seeded_checkpoint(architecture):
+def seeded_checkpoint(architecture: Architecture) -> Checkpoint:
     return Checkpoint(
         name="seeded",
         architecture=architecture,
@@ -106,10 +108,16 @@ def seeded_checkpoint(architecture):
     )
 
 
-def token_times_s(scheduler, backend, prompt, max_tokens, cached_tokens):
+def token_times_s(
+    scheduler: Scheduler,
+    backend: TorchBackend,
+    prompt: list[int],
+    max_tokens: int,
+    cached_tokens: int,
+) -> list[float]:
     arrival_s, times_s = perf_counter(), []
     request = Request(prompt=prompt, max_tokens=max_tokens, arrival_s=arrival_s, sampling=SAMPLING)
-    task = scheduler.add(request, arrival_s)
+    [task] = scheduler.add([request], arrival_s)
     while step := scheduler.plan(perf_counter()):
         (progress,) = scheduler.apply(step, backend.run(step), perf_counter())
         times_s += [perf_counter() - arrival_s] * len(progress.samples)
@@ -117,7 +125,13 @@ def token_times_s(scheduler, backend, prompt, max_tokens, cached_tokens):
     return times_s
 
 
-def measure(scheduler, backend, vocabulary_size, prompt_tokens, repeats):
+def measure(
+    scheduler: Scheduler,
+    backend: TorchBackend,
+    vocabulary_size: int,
+    prompt_tokens: int,
+    repeats: int,
+) -> list[float]:
     """Median seconds: to an unseen prompt's first token, to a cached one's, and for each later."""
     random, rounds = np.random.default_rng(1), []
     for turn in range(repeats):
@@ -129,7 +143,7 @@ def measure(scheduler, backend, vocabulary_size, prompt_tokens, repeats):
     return [median(column) for column in zip(*rounds, strict=True)]
 
 
-def peak_bytes_per_s(device):
+def peak_bytes_per_s(device: str) -> float:
     if not device.startswith("cuda"):
         raise FirstwordError(f"The memory bandwidth of {device} is unknown. Pass --gb-per-s.")
     card = torch.cuda.get_device_properties(device)
@@ -138,7 +152,15 @@ def peak_bytes_per_s(device):
     return 2 * card.memory_clock_rate * 1000 * card.memory_bus_width / 8  # Two transfers a cycle.
 
 
-def main(shape, device, precision, step_tokens, prompt_tokens, repeats, gb_per_s):
+def main(
+    shape: str,
+    device: str,
+    precision: Precision | None,
+    step_tokens: int,
+    prompt_tokens: int,
+    repeats: int,
+    gb_per_s: float | None,
+) -> None:
     began_s, model = perf_counter(), describe(SHAPES[shape])
     settings = Settings(
         backend="torch", device=device, precision=precision, max_num_batched_tokens=step_tokens
@@ -146,12 +168,8 @@ def main(shape, device, precision, step_tokens, prompt_tokens, repeats, gb_per_s
     choice = choose(settings)
     bytes_per_s = 1e9 * gb_per_s if gb_per_s else peak_bytes_per_s(choice.device)
     (backend,) = start_on_torch([seeded_checkpoint(model)], choice, settings).backends
-    scheduler = Scheduler(
-        PrefixCache(backend.pages, backend.page_tokens),
-        calibrate(backend),
-        POLICIES[settings.policy],
-        Limits(max_num_batched_tokens=step_tokens),
-    )
+    cache = PrefixCache(backend.pages, backend.page_tokens)
+    scheduler = Scheduler(cache, calibrate(backend), settings)
     start_s = perf_counter() - began_s
     unseen_s, cached_s, decode_s = measure(
         scheduler, backend, model.vocabulary_size, prompt_tokens, repeats

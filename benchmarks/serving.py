@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import shlex
 import sys
 import tempfile
 from collections import Counter, defaultdict
@@ -171,23 +170,13 @@ async def _from_disk(prose: Prose, repeats: int) -> None:
     show("from disk", unseen_ms=medians_ms[0], from_disk_ms=medians_ms[1])
 
 
-# The server has no flag for steps without a bound, as nobody should run it so.
-_UNCHUNKED = (
-    "from firstword.serving.scheduling.policies import POLICIES, Deadline; "
-    "from firstword.cli import main; "
-    "POLICIES['deadline'] = Deadline(step_s=1e3, pace_margin=1e4); main()"
-)
+_UNCHUNKED = "--step 1000s --tpot 1000s --max-num-batched-tokens 8192"
 SETUPS = {  # Each has a command, and a colour and a marker for the chart.
     "default": (firstword(SMALL), "#111111", "o"),
     "no read-ahead": (firstword(SMALL), "#0072b2", "s"),
     "hrrn": (firstword(SMALL, "--policy hrrn"), "#009e73", "^"),
     "fcfs": (firstword(SMALL, "--policy fcfs"), "#e69f00", "v"),
-    "no chunking": (
-        f"{shlex.join([sys.executable, '-c', _UNCHUNKED])} serve {SMALL} --port {{port}} "
-        "--max-num-batched-tokens 8192",
-        "#cc79a7",
-        "D",
-    ),
+    "no chunking": (firstword(SMALL, _UNCHUNKED), "#cc79a7", "D"),
     "no prefix cache": (firstword(SMALL), "#d55e00", "X"),
 }
 TURNS, SPEAKING_S, CALLS_PER_DOCUMENT = 3, 1.5, 6
