@@ -126,7 +126,7 @@ class VirtualTime(Driver):
 def test_the_driver_and_the_simulator_make_the_same_steps(seed, accepted_share, monkeypatch):
     monkeypatch.setattr(replica, "_LEAST_SKIPPED_STEPS", 10**9)  # Every step is to be compared.
     speculation = DraftProfile(accepted_share=accepted_share, hit_chance=0.8, drafting_s=1e-4)
-    machine = speed(pages=80, host=Host(step_s=0, stream_s=0), speculation=speculation)
+    machine = speed(pages=80, host=Host(step_s=0, stream_s=0), guessing=speculation)
     requests = list(trace(seed))
     driver = VirtualTime(machine, requests)
     assert driver.done.wait(120)

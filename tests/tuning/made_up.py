@@ -27,9 +27,6 @@ def window(preset="voice", rate=2.0, requests=40, **more):
     return TrafficWindow(Traffic(preset=preset).workload(), point)
 
 
-stretch = window  # Until test_simulator.py takes the new name.
-
-
 def record(ttft_ms=100.0, tpot_ms=20.0, outcome=Outcome.OK, arrival_s=0.0, prompt=100):
     return RequestRecord(
         arrival_s=arrival_s,

@@ -35,7 +35,7 @@ class FakeServer:
     def records(self):
         return self._records[-400:]
 
-    def follow(self, settings):
+    def configure(self, settings):
         self.settings = settings
 
     def propose(self, current, window):
@@ -51,7 +51,7 @@ def controlled(server):
     def watch(minutes):
         for _ in range(4 * minutes):
             server.wait(15)
-            controller.look()
+            controller.poll()
         return decisions
 
     return watch

@@ -13,7 +13,7 @@ from firstword.tools.simulator.clients import TrafficWindow, simulate
 from firstword.tools.simulator.runs import Simulation
 from firstword.tools.simulator.speed import DraftProfile
 from firstword.tools.tuning.profile import bottleneck, profile_of
-from tests.tuning.made_up import GOAL, speed, stretch
+from tests.tuning.made_up import GOAL, speed, window
 
 
 def unseen(tokens, **point):
@@ -39,15 +39,15 @@ def test_a_lone_request_takes_its_step_and_the_hosts_time():
 
 def test_a_run_repeats_exactly_and_only_its_noise_seed_changes_it():
     first, again, other = (
-        simulate(speed(noise=0.1), Settings(), stretch(), noise_seed=seed) for seed in (1, 1, 2)
+        simulate(speed(noise=0.1), Settings(), window(), noise_seed=seed) for seed in (1, 1, 2)
     )
     assert first == again != other
 
 
 def test_taking_decode_steps_as_one_changes_no_figure_much(monkeypatch):
-    skipping = simulate(speed(), Settings(), stretch("chat", 3))
+    skipping = simulate(speed(), Settings(), window("chat", 3))
     monkeypatch.setattr(replica, "_LEAST_SKIPPED_STEPS", 10**9)
-    stepping = simulate(speed(), Settings(), stretch("chat", 3))
+    stepping = simulate(speed(), Settings(), window("chat", 3))
     assert skipping != stepping
     for figure in ("ttft_ms", "tpot_ms", "total_ms"):
         fast, slow = (
@@ -57,7 +57,7 @@ def test_taking_decode_steps_as_one_changes_no_figure_much(monkeypatch):
 
 
 def test_a_later_turn_waits_for_its_answer_and_reads_only_its_new_words():
-    records = simulate(speed(), Settings(), stretch("agent", 30, 60))
+    records = simulate(speed(), Settings(), window("agent", 30, 60))
     turns = sorted(records, key=lambda r: (r.origin.conversation, r.origin.turn))
     pairs = [(a, b) for a, b in pairwise(turns) if b.origin.turn]
     assert len(records) == 60 and pairs
@@ -67,7 +67,7 @@ def test_a_later_turn_waits_for_its_answer_and_reads_only_its_new_words():
 
 
 def test_a_small_cache_forgets_and_is_named_as_the_bottleneck():
-    traffic, small = stretch(), speed(pages=100, context_tokens=1600)
+    traffic, small = window(), speed(pages=100, context_tokens=1600)
     records, roomy = (simulate(each, Settings(), traffic) for each in (small, speed()))
     assert cached_share(records) < 0.7 < 0.9 < cached_share(roomy)
     assert bottleneck(GOAL, records, profile_of([traffic]), small).startswith("the cache")
@@ -83,7 +83,7 @@ def test_requests_are_refused_as_the_server_would():
 
 
 def test_drafts_shorten_replies_unless_they_are_switched_off():
-    speculation = speed(speculation=DraftProfile(accepted_share=0.5, hit_chance=0.8))
+    speculation = speed(guessing=DraftProfile(accepted_share=0.5, hit_chance=0.8))
     on, off = (
         simulate(speculation, Settings(speculate=how), unseen(50, concurrency=1, requests=20))
         for how in ("auto", "off")
@@ -113,7 +113,7 @@ def test_capacity_and_the_fewest_replicas_are_on_the_edge():
 
 
 def test_routing_keeps_more_in_the_cache_than_taking_turns():
-    traffic = stretch("agent", 3, 60)
+    traffic = window("agent", 3, 60)
     routed = simulate(speed(), Settings(), traffic, replicas=4)
     in_turn = simulate(speed(), Settings(), traffic, replicas=4, router=lambda *_: 0)
     assert cached_share(routed) > cached_share(in_turn) + 0.05
@@ -128,7 +128,7 @@ def test_a_prefix_is_followed_until_its_replica_is_too_busy():
 
 
 def test_a_profile_knows_lengths_sharing_and_rate():
-    profile = profile_of([stretch("voice", 4, 100)])
+    profile = profile_of([window("voice", 4, 100)])
     assert profile.rate == pytest.approx(4, rel=0.1) and profile.peak_rate > 5
     assert 1100 < profile.prompt_tokens[0] < 1300 and profile.output_tokens == (32, 32)
-    assert profile.shared > 0.9 > 0.1 > profile_of([stretch("mixed")]).shared
+    assert profile.shared > 0.9 > 0.1 > profile_of([window("mixed")]).shared

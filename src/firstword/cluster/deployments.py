@@ -17,13 +17,13 @@ from firstword.cluster.plan import FleetConfig, Size
 from firstword.cluster.replica import Replica
 from firstword.cluster.router import TicketRouter
 from firstword.cluster.switches import SHORT_HOP
-from firstword.serving.server import limits
 from firstword.serving.server.process import DRAIN_S
+from firstword.settings import ServerOptions
 
-# A step's first few tokens are nearly free. Past that, each stream slows all the others.
+# A step's first few tokens are nearly free. Past that, each decode slows all the others.
 _REQUESTS_EACH = 4
 _COMMON: dict[str, Any] = {
-    "max_ongoing_requests": 2 * limits.CONNECTIONS,  # Only a scheduler knows when to refuse.
+    "max_ongoing_requests": 2 * ServerOptions.max_connections,  # The engine does the refusing.
     "graceful_shutdown_timeout_s": DRAIN_S,
     "graceful_shutdown_wait_loop_s": 0.5,
     "logging_config": {"enable_access_log": False, "log_level": "WARNING"},

@@ -5,7 +5,6 @@ A record holds no text, and a file of them replays as a trace.
 
 import errno
 import hashlib
-import hmac
 import json
 import os
 import struct
@@ -94,11 +93,6 @@ class Prefix:
             state.update(packed[start : start + 4 * run_tokens])
             hashes.append(int.from_bytes(state.digest()))
         return cls(run_tokens=run_tokens, hashes=tuple(hashes))
-
-    @classmethod
-    def in_partition(cls, token_ids: Sequence[int], partition: str, secret: bytes) -> Self:
-        """Prompts of different cache partitions share no hash, as they share no page."""
-        return cls.of(token_ids, hmac.digest(secret, ascii(partition).encode(), "sha256"))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

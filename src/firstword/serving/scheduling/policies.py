@@ -136,8 +136,6 @@ class Deadline:
         """A large model needs longer steps, or it would spend them on fetching its weights."""
         return max(self.step_s, 3 * cost.weights_s, self.step_tokens * cost.token_s)
 
-    usual_reading_s = default_prefill_s
-
     def _late_share(self, queue: Queue) -> float:
         """Of the time to come, how much late tasks can count on.
 

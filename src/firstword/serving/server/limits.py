@@ -1,6 +1,5 @@
 """The most that callers may bring. Schemas have limits of their own, in `text`."""
 
-CONNECTIONS = 4_096  # Unless --max-connections says otherwise.
 SILENCE_S = 75  # Long, since a new connection would be part of the next first token.
 BODY_BYTES = 8 * 2**20
 JSON_LEVELS = 200  # The parser's own.

@@ -16,6 +16,7 @@ from starlette.types import ASGIApp
 from firstword.errors import FirstwordError
 from firstword.serving.server import limits
 from firstword.serving.server.connections import limited_protocol
+from firstword.settings import ServerOptions
 
 DRAIN_S = 120
 
@@ -46,7 +47,7 @@ def serve(
     app: ASGIApp,
     listener: socket.socket,
     when_ready: Callable[[], None],
-    most_connections: int = limits.CONNECTIONS,
+    most_connections: int = ServerOptions.max_connections,
 ) -> None:
     """SIGTERM or Ctrl-C stops new connections, and lets replies under way end."""
     uvloop.run(serve_on_this_loop(app, listener, when_ready, most_connections))

@@ -11,16 +11,16 @@ from firstword.tools.simulator.speed import DraftProfile
 
 
 class ChanceDrafter:
-    def __init__(self, speculation: DraftProfile, chance: random.Random) -> None:
-        self._guessing, self._chance = speculation, chance
-        share, hit = speculation.accepted_share, speculation.hit_chance
+    def __init__(self, profile: DraftProfile, chance: random.Random) -> None:
+        self._profile, self._chance = profile, chance
+        share, hit = profile.accepted_share, profile.hit_chance
         # A draft gains hit / (1 - hit) tokens, so this share of steps must have one.
         self._draft_share = share / (1 - share) * (1 - hit) / hit
 
     def extend(
         self, drafts: Sequence[Draft], budget: DraftBudget, interrupted: Callable[[], bool]
     ) -> float:
-        rate, drafting_s = HitRate(self._guessing.hit_chance), self._guessing.drafting_s
+        rate, drafting_s = HitRate(self._profile.hit_chance), self._profile.drafting_s
         for draft in drafts:
             if self._chance.random() < self._draft_share:
                 while draft.allows(rate, budget, drafting_s):

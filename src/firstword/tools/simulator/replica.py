@@ -148,12 +148,12 @@ class SimulatedReplica:
 
 
 def simulated_core(speed: Speed, settings: Settings, seed: int) -> EngineCore:
-    drafter = ChanceDrafter(speed.speculation, random.Random(f"drafts {seed}"))
+    drafter = ChanceDrafter(speed.guessing, random.Random(f"drafts {seed}"))
     return EngineCore(
         settings.with_step_tokens(speed.step_tokens),
         PrefixCache(speed.pages, speed.page_tokens),
         speed.steps.estimate(),
-        [drafter] if speed.speculation.accepted_share else [],
+        [drafter] if speed.guessing.accepted_share else [],
     )
 
 

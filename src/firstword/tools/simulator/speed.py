@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Self
 
 from firstword.records.record import RequestRecord
@@ -77,6 +77,10 @@ class DraftProfile:
     hit_chance: float = 0.5  # Of one draft token.
     drafting_s: float = 0.0
 
+    def __repr__(self) -> str:
+        """Stored calibrations and studies are keyed by this text."""
+        return f"Guessing({', '.join(f'{name}={value}' for name, value in asdict(self).items())})"
+
     @classmethod
     def seen_in(cls, records: Sequence[RequestRecord]) -> Self:
         timings = [record.timings for record in records if record.timings]
@@ -98,4 +102,4 @@ class Speed:
     context_tokens: int
     step_tokens: int = CPU_STEP_TOKENS  # Where the settings leave that open.
     host: Host = field(default_factory=Host)
-    speculation: DraftProfile = field(default_factory=DraftProfile)
+    guessing: DraftProfile = field(default_factory=DraftProfile)  # The name is a stored key.

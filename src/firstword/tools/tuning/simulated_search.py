@@ -92,7 +92,7 @@ class SimulatedSearch:
         return {in_words(differences(each, self.current)): each for each in self.speeds}
 
     def _space(self) -> Space:
-        usual_s = Deadline().usual_reading_s(self.speeds[self.current].steps.estimate())
+        usual_s = Deadline().default_prefill_s(self.speeds[self.current].steps.estimate())
         return {
             "policy": CategoricalDistribution(get_args(PolicyName)),
             "step_s": FloatDistribution(0.004, max(1.0, round(4 * usual_s)), log=True),

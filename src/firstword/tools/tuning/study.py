@@ -21,8 +21,6 @@ Space = Mapping[str, BaseDistribution]
 
 _MOST_REPEATS = 50  # After this many repeated suggestions in a row, the space is exhausted.
 _MOST_TRIALS = 300
-# A question is a digest of reprs. What has been renamed enters it as stored studies spell it.
-_STORED_SPELLINGS = {"speculation=DraftProfile(": "guessing=Guessing("}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,8 +48,6 @@ class Study:
 
     def __init__(self, path: Path | None, *facts: object) -> None:
         self._path, text = path, ascii(facts)
-        for spelling, stored in _STORED_SPELLINGS.items():
-            text = text.replace(spelling, stored)
         self.question = hashlib.sha256(text.encode()).hexdigest()[:16]
         self.trials: list[Trial] = []
         kinds: list[type[Trial | Conclusion]] = [Trial, Conclusion]

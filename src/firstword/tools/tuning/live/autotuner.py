@@ -71,7 +71,7 @@ class Autotuner:
     def records(self) -> Records:
         return list(self._records)
 
-    def follow(self, settings: Settings) -> None:
+    def configure(self, settings: Settings) -> None:
         self._runtime.driver.configure(settings)
 
     def propose(self, current: Settings, window: Records) -> Proposal:
@@ -129,14 +129,14 @@ class Autotuner:
                 stream_s=0,
                 template_tokens=round(opening_tokens) + MARKER_TOKENS,
             ),
-            speculation=DraftProfile.seen_in(window),
+            guessing=DraftProfile.seen_in(window),
         )
 
     def _run(self) -> None:
         try:
             while True:
                 self.wait(self._controller.slice_s / 4)
-                self._controller.look()
+                self._controller.poll()
         except _Closed:
             pass
         except Exception:

@@ -57,7 +57,7 @@ class TunedServer(Protocol):
     def records(self) -> Records:
         """Those of the most recently finished requests."""
 
-    def follow(self, settings: Settings) -> None: ...
+    def configure(self, settings: Settings) -> None: ...
 
     def propose(self, current: Settings, window: Records) -> Proposal: ...
 
@@ -83,7 +83,7 @@ class Controller:
     _since_s: float = 0.0
     _random: random.Random = field(default_factory=random.Random)
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """Steady traffic is searched once: each further test is a chance for noise to win."""
         window = self._arrived(self._since_s, self.server.now_s())[-WINDOW_REQUESTS:]
         if len(window) < LEAST_REQUESTS:
@@ -110,7 +110,7 @@ class Controller:
                 if wins := all(gate.passed for gate in gates):
                     self.settings = candidate
             finally:
-                self.server.follow(self.settings)
+                self.server.configure(self.settings)
             action = "kept" if wins else "rolled back"
             summary = f"Tried {in_words(changes)}, and {'kept it' if wins else action}."
             decision = replace(
@@ -128,7 +128,7 @@ class Controller:
             sides = self.settings, candidate
             slices = {side: self._run_slice(sides[side]) for side in self._random.sample([0, 1], 2)}
             rounds.append((slices[0], slices[1]))
-            self.server.follow(self.settings)
+            self.server.configure(self.settings)
             self.server.wait(_SETTLING_SHARE * self.slice_s)
             if _is_hopeless(self.goal, *self._records_by_side(rounds)):
                 break
@@ -137,7 +137,7 @@ class Controller:
         return tuple(traffic_gates(self.goal, *self._records_by_side(rounds)))
 
     def _run_slice(self, settings: Settings) -> _Slice:
-        self.server.follow(settings)
+        self.server.configure(settings)
         began_s = self.server.now_s()
         self.server.wait(self.slice_s)
         return _Slice(began_s + _SETTLING_SHARE * self.slice_s, self.server.now_s())
