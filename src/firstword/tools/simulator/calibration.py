@@ -39,7 +39,7 @@ class Calibrator:
                 return decode(Speed, json.loads(path.read_text()))
         speed = self._time_backend(settings)
         if like:
-            speed = replace(speed, host=like.host, speculation=like.speculation)
+            speed = replace(speed, host=like.host, guessing=like.guessing)
         else:
             speed = self._add_host(speed, settings)
         with suppress(OSError):
@@ -63,12 +63,12 @@ class Calibrator:
 
     def _add_host(self, speed: Speed, settings: Settings) -> Speed:
         with launched(own_command(settings)) as server:
-            host, speculation = measure_host(server, speed.context_tokens)
+            host, profile = measure_host(server, speed.context_tokens)
         if settings.draft_model:
             drafter = Settings(model=settings.draft_model, threads=settings.threads)
             drafting_s = self._time_backend(drafter).steps.seconds(StepShape().plus(0, 1, 1))
-            speculation = replace(speculation, drafting_s=drafting_s)
-        return replace(speed, host=host, speculation=speculation)
+            profile = replace(profile, drafting_s=drafting_s)
+        return replace(speed, host=host, guessing=profile)
 
 
 def _key(settings: Settings, like: Speed | None) -> str:
