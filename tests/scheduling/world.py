@@ -31,6 +31,13 @@ def true_reply(prompt, length):
     return tokens[len(prompt) :]
 
 
+def descendants(node):
+    for children in node.children.values():
+        for child in children:
+            yield child
+            yield from descendants(child)
+
+
 class World:
     def __init__(self, pages=4096, page_tokens=16, policy="deadline", slowness=1.0, **settings):
         self.cache = PrefixCache(pages, page_tokens)
@@ -77,7 +84,7 @@ class World:
         leases = [
             task.page_table for task in (*self.scheduler.tasks.values(), *self.scheduler.pinned)
         ]
-        nodes = list(self.cache.root.descendants())
+        nodes = list(descendants(self.cache.root))
         reserved = [
             page for page_table in leases for page in page_table.pages[len(page_table.nodes) :]
         ]

@@ -1,4 +1,4 @@
-"""Starts a Ray on loopback, or joins one that runs."""
+"""Starts a Ray on loopback, or joins one that runs, and lists its nodes."""
 
 import logging
 import socket
@@ -81,3 +81,8 @@ def _check_reachable(address: str) -> None:
         raise FirstwordError(
             f"Cannot reach a Ray cluster at {address}: {error.strerror or error}."
         ) from None
+
+
+def cpus_by_node() -> dict[str, int]:
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    return {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]}

@@ -13,8 +13,8 @@ import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from firstword.cluster.connection import cpus_by_node
 from firstword.cluster.deployments import bind_replicas
-from firstword.cluster.nodes import cpus_by_node
 from firstword.cluster.plan import FleetConfig, room_for, threads_each
 from firstword.errors import FirstwordError
 

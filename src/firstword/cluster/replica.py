@@ -14,10 +14,10 @@ from starlette.types import ASGIApp
 
 from firstword import machine
 from firstword.cluster.confinement import listen_only_where_the_node_does
+from firstword.cluster.connection import cpus_by_node
 from firstword.cluster.framing import frames
 from firstword.cluster.journal import PendingRecords
 from firstword.cluster.messages import ForwardedRequest, Frame, LoadReport, ReplicaStatus
-from firstword.cluster.nodes import cpus_by_node
 from firstword.cluster.plan import FleetConfig, share_of_node
 from firstword.serving.assembly import build_runtime
 from firstword.serving.server.access import Access

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -62,13 +62,6 @@ class Node:
         while node.children:
             node = next(iter(node.children.values()))[0]
         return node
-
-    def descendants(self) -> Iterator[Node]:
-        pending = [self]
-        while pending:
-            for children in pending.pop().children.values():
-                yield from children
-                pending += children
 
 
 def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:

@@ -12,18 +12,20 @@ from firstword.serving.server.anthropic.request import CountRequest, MessagesReq
 from firstword.serving.server.bodies import Body
 from firstword.serving.server.delivery import json_response
 from firstword.serving.server.openai import chat, completions
+from firstword.serving.server.openai.completions import CompletionRequest
 from firstword.serving.server.openai.responses import reply as responses
 from firstword.serving.server.openai.responses.request import ResponsesRequest
 from firstword.serving.server.openapi import shapes
 from firstword.serving.server.refusals import ErrorFormat, Refusal
 from firstword.serving.server.service import Service
 
+_RESPONSES, _ANTHROPIC = ErrorFormat.RESPONSES, ErrorFormat.ANTHROPIC
+
 
 @dataclass(frozen=True, slots=True)
 class ApiRoute:
     path: str
-    answer: Callable[[Service, Request], Awaitable[Response]]
-    summary: str
+    answer: Callable[[Service, Request], Awaitable[Response]]  # Its docstring is the summary.
     reply: type[shapes.Shape] | None  # None for plain text.
     body: type[Body] | None = None  # None for a GET.
     errors: ErrorFormat = ErrorFormat.OPENAI
@@ -35,76 +37,24 @@ class ApiRoute:
 
 
 ROUTES = (
-    ApiRoute(
-        "/v1/chat/completions",
-        chat.create,
-        "Answer a conversation",
-        shapes.ChatCompletion,
-        chat.ChatRequest,
-    ),
-    ApiRoute(
-        "/v1/completions",
-        completions.create,
-        "Continue, score or fill in a text",
-        shapes.Completion,
-        completions.CompletionRequest,
-    ),
-    ApiRoute(
-        "/v1/responses",
-        responses.create,
-        "Answer a conversation, in the Responses dialect",
-        shapes.Response,
-        ResponsesRequest,
-        ErrorFormat.RESPONSES,
-    ),
-    ApiRoute(
-        "/v1/messages",
-        messages.create,
-        "Answer a conversation, in Anthropic's dialect",
-        shapes.AnthropicMessage,
-        MessagesRequest,
-        ErrorFormat.ANTHROPIC,
-    ),
+    ApiRoute("/v1/chat/completions", chat.create, shapes.ChatCompletion, chat.ChatRequest),
+    ApiRoute("/v1/completions", completions.create, shapes.Completion, CompletionRequest),
+    ApiRoute("/v1/responses", responses.create, shapes.Response, ResponsesRequest, _RESPONSES),
+    ApiRoute("/v1/messages", messages.create, shapes.AnthropicMessage, MessagesRequest, _ANTHROPIC),
     ApiRoute(
         "/v1/messages/count_tokens",
         messages.count_tokens,
-        "Count a conversation's tokens",
         shapes.TokenCount,
         CountRequest,
-        ErrorFormat.ANTHROPIC,
+        _ANTHROPIC,
     ),
-    ApiRoute(
-        "/tokenize",
-        tokens.tokenize,
-        "Turn a text or a conversation into tokens",
-        shapes.Tokens,
-        tokens.TokenizeRequest,
-    ),
-    ApiRoute(
-        "/detokenize",
-        tokens.detokenize,
-        "Turn tokens into text",
-        shapes.Text,
-        tokens.DetokenizeRequest,
-    ),
-    ApiRoute(
-        "/tokenizer_info",
-        tokens.tokenizer_info,
-        "Give the named tokens and the chat template",
-        shapes.TokenizerInfo,
-    ),
-    ApiRoute("/v1/models", status.models, "List the one model", shapes.Models),
-    ApiRoute(
-        "/v1/models/{model:path}", status.model, "Describe the model, by any name", shapes.Model
-    ),
-    ApiRoute(
-        "/health",
-        status.health,
-        "Say whether the engine is running",
-        shapes.Health,
-        needs_key=False,
-    ),
-    ApiRoute("/metrics", status.metrics, "Give Prometheus metrics", None),
+    ApiRoute("/tokenize", tokens.tokenize, shapes.Tokens, tokens.TokenizeRequest),
+    ApiRoute("/detokenize", tokens.detokenize, shapes.Text, tokens.DetokenizeRequest),
+    ApiRoute("/tokenizer_info", tokens.tokenizer_info, shapes.TokenizerInfo),
+    ApiRoute("/v1/models", status.models, shapes.Models),
+    ApiRoute("/v1/models/{model:path}", status.model, shapes.Model),
+    ApiRoute("/health", status.health, shapes.Health, needs_key=False),
+    ApiRoute("/metrics", status.metrics, None),
 )
 
 

@@ -12,20 +12,24 @@ from firstword.serving.server.service import Service
 
 
 async def health(service: Service, _: Request) -> Response:
+    """Say whether the engine is running."""
     if stopped := service.runtime.driver.stopped:
         raise stopped
     return json_response({"status": "ok"})
 
 
 async def metrics(service: Service, _: Request) -> Response:
+    """Give Prometheus metrics."""
     return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
 
 async def model(service: Service, _: Request) -> Response:
+    """Describe the model, by any name."""
     return json_response(_describe(service))
 
 
 async def models(service: Service, _: Request) -> Response:
+    """List the one model."""
     only = _describe(service)
     page = {"has_more": False, "first_id": only["id"], "last_id": only["id"]}
     return json_response({"object": "list", "data": [only], **page})

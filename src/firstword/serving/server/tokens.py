@@ -29,7 +29,8 @@ class DetokenizeRequest(Body):
 
 
 async def tokenizer_info(service: Service, _: Request) -> Response:
-    """lm-eval uses a server's tokenizer only if this answers."""
+    """Give the named tokens and the chat template."""
+    # lm-eval uses a server's tokenizer only if this route answers.
     checkpoint = service.processor.checkpoint
     names = ("bos_token", "eos_token", "pad_token")
     tokens = {name: checkpoint.named_tokens.get(name) or None for name in names}
@@ -37,6 +38,7 @@ async def tokenizer_info(service: Service, _: Request) -> Response:
 
 
 async def tokenize(service: Service, request: Request) -> Response:
+    """Turn a text or a conversation into tokens."""
     processor, vocabulary = service.processor, service.processor.vocabulary
 
     def answer(body: TokenizeRequest) -> Response:
@@ -54,6 +56,7 @@ async def tokenize(service: Service, request: Request) -> Response:
 
 
 async def detokenize(service: Service, request: Request) -> Response:
+    """Turn tokens into text."""
     vocabulary = service.processor.vocabulary
 
     def answer(body: DetokenizeRequest) -> Response:

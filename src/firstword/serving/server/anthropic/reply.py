@@ -25,6 +25,7 @@ _DELTAS = {
 
 
 async def create(service: Service, request: Request) -> Response:
+    """Answer a conversation, in Anthropic's dialect."""
     body, exchange = await service.start(request, MessagesRequest)
     writer = _MessageWriter(exchange, service.processor.checkpoint.name)
     if body.stream:
@@ -33,6 +34,8 @@ async def create(service: Service, request: Request) -> Response:
 
 
 async def count_tokens(service: Service, request: Request) -> Response:
+    """Count a conversation's tokens."""
+
     def count(body: CountRequest) -> int:
         return len(
             service.processor.vocabulary.encode(service.processor.render(body.conversation()))

@@ -89,6 +89,7 @@ class ChatRequest(Chat, ChoiceOptions):
 
 
 async def create(service: Service, request: Request) -> Response:
+    """Answer a conversation."""
     body, exchange = await service.start(request, ChatRequest)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     head = envelope("chatcmpl", kind, service.processor.checkpoint.name)

@@ -82,6 +82,7 @@ class CompletionRequest(ChoiceOptions):
 
 
 async def create(service: Service, request: Request) -> Response:
+    """Continue, score or fill in a text."""
     body, exchange = await service.start(request, CompletionRequest)
     head = envelope("cmpl", "text_completion", service.processor.checkpoint.name)
     writers = [

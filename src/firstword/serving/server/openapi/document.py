@@ -54,7 +54,7 @@ def _operation(route: ApiRoute) -> Json:
     content = _json(reply) if reply else {"text/plain": {"schema": {"type": "string"}}}
     anthropic = route.errors is ErrorFormat.ANTHROPIC
     error = _json(shapes.AnthropicError if anthropic else shapes.OpenAIError)
-    operation: Json = {"summary": route.summary}
+    operation: Json = {"summary": (route.answer.__doc__ or "").rstrip(".")}
     if body:
         operation["requestBody"] = {"required": True, "content": _json(body)}
         if body.unsupported:

@@ -27,6 +27,7 @@ _ECHOED = {"instructions", "max_output_tokens", "tools", "tool_choice", "paralle
 
 
 async def create(service: Service, request: Request) -> Response:
+    """Answer a conversation, in the Responses dialect."""
     body, exchange = await service.start(request, ResponsesRequest)
     writer = _ResponseWriter(body, exchange, service.processor.checkpoint.name)
     if body.stream:
