@@ -160,6 +160,12 @@ class ServerOptions:
         None, SERVER, "Append a record of each request, without its text.", ray=True
     )
     max_connections: int = _flag(4096, SERVER, "Answer 429 past this many.", least=1)
+    response_store_bytes: int = _flag(
+        "256MB", SERVER, "For stored responses. 0 stores none.", SIZE, "response-store", ray=True
+    )
+    response_store_age_s: float = _flag(
+        "1h", SERVER, "How long a response is stored.", DURATION, ray=True
+    )
     api_key: tuple[str, ...] = _flag(
         (),
         ACCESS,

@@ -30,6 +30,7 @@ class Job:
     parse_reasoning: bool = True  # If not, the reasoning stays in the text.
     targets: Targets = field(default_factory=Targets)
     priority: int = 0
+    tenant: str = ""
     partition: str = ""
     cache_key: str | None = None  # A job replaces the read-ahead that has its key.
 

@@ -105,6 +105,7 @@ class Processor:
             constraint=constraint,
             targets=job.targets,
             priority=job.priority,
+            tenant=job.tenant,
             partition=job.partition,
             cache_key=job.cache_key,
         )

@@ -47,5 +47,6 @@ class Request:
     constraint: Constraint | None = None
     targets: Targets = Targets()
     priority: int = 0  # Lower goes first.
+    tenant: str = ""  # Stands for an API key. The engine is shared evenly between tenants.
     partition: str = ""  # Requests share cached prefixes only within one.
     cache_key: str | None = None  # A request replaces the read-ahead that has its key.

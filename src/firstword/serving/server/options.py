@@ -92,6 +92,7 @@ class GenerationOptions(Body):
             ignore_eos=self.ignore_eos,
             targets=caller.targets,
             priority=self.priority,
+            tenant=caller.tenant,
             partition=caller.tenant + self.cache_salt,
             cache_key=self.prompt_cache_key or None,
             **particulars,

@@ -12,7 +12,7 @@ from time import perf_counter, time
 from typing import TypeVar
 
 from starlette.datastructures import Headers
-from starlette.requests import Request
+from starlette.requests import HTTPConnection, Request
 
 from firstword.errors import EngineStopped, FirstwordError, InvalidRequest, Overloaded
 from firstword.records.record import Outcome, RequestRecord
@@ -50,26 +50,34 @@ class Service:
         self._misses = MissFinder()
         self._huge = ThreadPoolExecutor(1, "huge-bodies")
 
+    async def work(self, connection: HTTPConnection, size_bytes: int, work: Callable[[], T]) -> T:
+        """Does some work on a body of that size, where it keeps nobody else waiting."""
+        if size_bytes <= _INLINE_BODY_BYTES:
+            return work()
+        threads = self._huge if size_bytes > _HUGE_BODY_BYTES else None
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
+
     async def read(self, request: Request, kind: type[B], work: Callable[[B], T]) -> T:
-        """Parses a body and works on it, where that keeps nobody else waiting."""
+        """Parses a request's body, and works on it."""
         content = await read_content(request)
-        if len(content) <= _INLINE_BODY_BYTES:
-            return work(parse_body(content, kind))
-        return await asyncio.get_running_loop().run_in_executor(
-            self._huge if len(content) > _HUGE_BODY_BYTES else None,
-            lambda: work(parse_body(content, kind)),
-        )
+        return await self.work(request, len(content), lambda: work(parse_body(content, kind)))
 
     async def start(self, request: Request, kind: type[Asked]) -> tuple[Asked, Exchange]:
+        arrival_s, content = perf_counter(), await read_content(request)
+        body = await self.work(request, len(content), partial(parse_body, content, kind))
+        return body, await self.submit(request, body, len(content), arrival_s)
+
+    async def submit(
+        self, connection: HTTPConnection, body: GenerationOptions, size_bytes: int, arrival_s: float
+    ) -> Exchange:
         """Starts all of its jobs or none. Raises InvalidRequest, Overloaded or EngineStopped."""
-        arrival_s = perf_counter()
-        caller = Caller(request.state.tenant, self._targets(request.headers))
+        caller = Caller(connection.state.tenant, self._targets(connection.headers))
 
-        def prepare(body: Asked) -> tuple[Asked, Sequence[Job], Sequence[Sequence[int]]]:
+        def prepare() -> tuple[Sequence[Job], Sequence[Sequence[int]]]:
             jobs = body.jobs(self.processor, caller)
-            return body, jobs, self.processor.tokenize_all(jobs)
+            return jobs, self.processor.tokenize_all(jobs)
 
-        body, jobs, prompts = await self.read(request, kind, prepare)
+        jobs, prompts = await self.work(connection, size_bytes, prepare)
         choices = list(map(Choice, count(), jobs, prompts))
         exchange = Exchange(choices, lambda delta: self._conclude(exchange, delta, arrival_s))
         salted = bool(body.cache_salt)
@@ -85,7 +93,7 @@ class Service:
         except asyncio.CancelledError:
             exchange.cancel()
             raise
-        return body, exchange
+        return exchange
 
     def _targets(self, headers: Headers) -> Targets:
         usual = self.runtime.targets

@@ -46,6 +46,7 @@ class Layout:
     syntax: CallSyntax = GENERIC
     reasoning: ReasoningMarkers | None = None  # None if the reply cannot think.
     starts_in_reasoning: bool = False
+    written: str = ""  # The start of the answer, if the reply continues a message.
 
     @property
     def needs_grammar(self) -> bool:
