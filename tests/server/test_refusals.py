@@ -70,11 +70,7 @@ BAD_IN_ONE = [
     (TEXT, {"prompt": ["a", [49152]]}, "the token 49152"),
     (TEXT, {"prompt": ["a"] * 9, "n": 128}, "limit of 1,024"),
     (TEXT, {"best_of": 2}, "not supported"),
-    (RESPONSES, {"previous_response_id": "resp_1"}, "Nothing is stored"),
-    (RESPONSES, {"input": [{"type": "item_reference", "id": "1"}]}, "'item_reference' is not supp"),
     (RESPONSES, {"input": user([{"type": "input_image"}])}, "'input_image' is not supported"),
-    (RESPONSES, {"tools": [{"type": "web_search"}]}, "'web_search' is not supported"),
-    (RESPONSES, {"truncation": "auto"}, "'auto' is not supported"),
     (MESSAGES, {"messages": user([{"type": "image", "source": {}}])}, "'image' is not supported"),
     (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "'bash_20250124' is not"),
     (

@@ -28,6 +28,7 @@ class Job:
     pin: bool = False  # Keeps the prompt cached for good, and for every partition.
     constraints: OutputConstraints = field(default_factory=OutputConstraints)
     parse_reasoning: bool = True  # If not, the reasoning stays in the text.
+    reasoning_budget: int | None = None  # After so many tokens of reasoning, the answer begins.
     targets: Targets = field(default_factory=Targets)
     priority: int = 0
     tenant: str = ""

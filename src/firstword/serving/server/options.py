@@ -41,7 +41,7 @@ class GenerationOptions(Body):
     top_p: _Share | None = None
     top_k: Annotated[int, Field(ge=-1, description="0 and -1 keep all.")] | None = None
     min_p: _Share | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64, description="-1 is random.")] | None = None
     logit_bias: Annotated[_Bias, Field(max_length=limits.BIASED_TOKENS)] | None = None
     presence_penalty: _Penalty = 0
     frequency_penalty: _Penalty = 0
@@ -49,6 +49,7 @@ class GenerationOptions(Body):
     stop_token_ids: Annotated[Items[int], Field(max_length=limits.STOPS)] | None = None
     min_tokens: Count = 0
     ignore_eos: bool = False
+    thinking_token_budget: Annotated[int, Field(ge=-1, description="-1 is no limit.")] | None = None
     priority: int = Field(0, ge=-(2**63), lt=2**63, description="Lower goes first.")
     prompt_cache_key: _Key | None = Field(None, description="Replaces a read-ahead that has it.")
     cache_salt: _Key = Field("", description="Only requests with the same one share a cache.")
@@ -59,6 +60,9 @@ class GenerationOptions(Body):
     @abstractmethod
     def jobs(self, processor: Processor, caller: Caller) -> Sequence[Job]:
         """One for each choice of the reply."""
+
+    def reasoning_budget(self) -> int | None:
+        return None if self.thinking_token_budget == -1 else self.thinking_token_budget
 
     def job(
         self,
@@ -76,7 +80,7 @@ class GenerationOptions(Body):
             top_p=self.top_p,
             top_k=self.top_k and max(0, self.top_k),
             min_p=self.min_p,
-            seed=self.seed,
+            seed=None if self.seed == -1 else self.seed,
             choice=choice,
             bias={int(token): bias for token, bias in (self.logit_bias or {}).items()},
             presence_penalty=self.presence_penalty,
@@ -90,6 +94,7 @@ class GenerationOptions(Body):
             stop_tokens=stop_tokens.union(self.stop_token_ids or ()),
             min_tokens=self.min_tokens,
             ignore_eos=self.ignore_eos,
+            reasoning_budget=self.reasoning_budget(),
             targets=caller.targets,
             priority=self.priority,
             tenant=caller.tenant,
