@@ -1,6 +1,9 @@
+import gc
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
@@ -63,3 +66,28 @@ def test_help_imports_nothing_heavy():
     program = "import sys, firstword.cli; print(*sys.modules)"
     imported = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert not imported & {"numpy", "tokenizers", "pydantic", "uvicorn", "torch", "plotly"}
+
+
+def test_stops_and_messages_may_be_any_iterable(engine):
+    options = {"max_tokens": 8, "temperature": 0}
+    messages = [{"role": "user", "content": "Name three rivers."}]
+    expected = engine.generate(messages, stop=[" "], **options).text
+    assert expected != engine.generate(messages, **options).text
+    assert engine.generate(iter(messages), stop=iter([" "]), **options).text == expected
+
+
+@pytest.mark.parametrize("name", ["temperature", "seed", "max_tokens"])
+def test_a_huge_number_does_not_stop_the_engine(engine, name):
+    with closing(engine.stream("Hi", **{name: 10**400})) as stream:
+        assert next(stream)
+    assert engine.generate("Hi", max_tokens=1).output_tokens == 1
+
+
+def test_a_dropped_engine_is_freed_once_its_streams_have_ended(small_model):
+    engine = firstword.Engine(small_model, threads=1, cache_memory="8MB")
+    driver, stream = weakref.ref(engine._runtime.driver), engine.stream("Hi", max_tokens=5, seed=0)
+    del engine
+    assert stream.result().output_tokens == 5
+    del stream
+    gc.collect()
+    assert driver() is None

@@ -1,8 +1,9 @@
 """The public Python API: a model in this process."""
 
 import math
+import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +21,8 @@ from firstword.settings import DEFAULT_MODEL, AnyPrecision, BackendName, Setting
 from firstword.units import parse_size_bytes
 
 Messages = str | Sequence[Mapping[str, str]]
+
+_HOTTEST = 1e30  # All tokens are equally likely by then, and it still fits a float32.
 
 
 class Options(TypedDict, total=False):
@@ -47,6 +50,7 @@ class Stream:
     def __init__(self, deltas: SimpleQueue[Delta], cancel: Callable[[], None]) -> None:
         self._deltas = deltas
         self._cancel = weakref.finalize(self, cancel)
+        self._engine: Engine | None = None  # It must not be dropped while this runs.
         self._text = ""
         self._end: ReplySummary | Exception | None = None
 
@@ -104,7 +108,7 @@ class Engine:
             raise FirstwordError(f"precision is {precision!r}; choose from {precisions}.")
         _check("threads", threads, int, 1, 1024)
         _check("max_context", max_context, int, 2)
-        self._runtime = build_runtime(
+        self._runtime = runtime = build_runtime(
             Settings(
                 model=fspath(model),
                 backend=backend,
@@ -117,10 +121,13 @@ class Engine:
                 max_wait_s=math.inf,
             )
         )
+        weakref.finalize(self, _close_dropped, runtime).atexit = False
 
     def stream(self, messages: Messages, **options: Unpack[Options]) -> Stream:
         """Answers a user's text, or a list of messages with a "role" and a "content" each."""
-        return start_stream(self._runtime, messages, options)
+        stream = start_stream(self._runtime, messages, options)
+        stream._engine = self
+        return stream
 
     def generate(self, messages: Messages, **options: Unpack[Options]) -> Reply:
         """The same as `stream`, but gives the reply whole."""
@@ -137,6 +144,14 @@ class Engine:
         self.close()
 
 
+def _close_dropped(runtime: Runtime) -> None:
+    """The garbage collector may call this on one of the threads that closing waits for."""
+    if threading.current_thread() is threading.main_thread():
+        runtime.close()
+    else:
+        threading.Thread(target=runtime.close).start()
+
+
 def start_stream(runtime: Runtime, messages: Messages, options: Options) -> Stream:
     arrival_s, job = perf_counter(), _job(runtime, messages, options)
     deltas = SimpleQueue[Delta]()
@@ -151,17 +166,19 @@ def _job(runtime: Runtime, messages: Messages, options: Options) -> Job:
         raise TypeError(f"unknown options: {', '.join(sorted(unknown))}")
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
+    messages = list(messages) if isinstance(messages, Iterable) else []
     if not messages or not all(map(_is_message, messages)):
         raise InvalidRequest('Give one message or more, each with a "role" and a text "content".')
-    temperature, top_p, seed = map(options.get, ("temperature", "top_p", "seed"))
+    temperature, top_p, seed = options.get("temperature"), options.get("top_p"), options.get("seed")
     _check("max_tokens", options.get("max_tokens"), int, 0)
     _check("temperature", temperature, float, 0)
     _check("top_p", top_p, float, 0, 1)
     _check("seed", seed, int, -math.inf)
     stops = options.get("stop") or ()
-    stops = [stops] if isinstance(stops, str) else stops
+    stops = list(stops) if isinstance(stops, Iterable) and not isinstance(stops, str) else [stops]
     if not all(isinstance(stop, str) for stop in stops):
         raise InvalidRequest("stop must be a string, or a list of them.")
+    temperature = temperature and min(temperature, _HOTTEST)
     return Job(
         prompt=Conversation(messages),
         max_tokens=options.get("max_tokens"),

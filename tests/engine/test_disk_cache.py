@@ -95,3 +95,15 @@ def test_version_1_of_a_page_file_reads(tmp_path):
     files = PageFiles(tmp_path, 10**6, "model", page_bytes=4)
     (key,) = files.keys("partition", [1, 2], page_tokens=2)
     assert files.read(key) == b"page"
+
+
+def test_a_cache_folder_that_is_deleted_fills_again(engine, tmp_path):
+    first = engine(cache_dir=tmp_path / "cache")
+    first.ask(PROMPT, 1)
+    first.runtime.close()
+    running = engine(cache_dir=tmp_path / "cache")
+    shutil.rmtree(tmp_path / "cache")
+    running.ask(PROMPT, 1)
+    running.runtime.close()
+    assert not (tmp_path / "cache/pages").stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+    assert engine(cache_dir=tmp_path / "cache").ask(PROMPT, 1).summary.cached_tokens == 96

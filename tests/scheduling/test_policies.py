@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 
 from firstword.errors import Overloaded
-from firstword.serving.scheduling import scheduler
+from firstword.serving.scheduling import admission
 from firstword.serving.scheduling.request import Request, Targets
 from tests.scheduling.test_scheduler import fresh
 from tests.scheduling.world import World
@@ -141,7 +141,7 @@ def test_with_no_wait_allowed_an_idle_server_still_takes_all_of_a_request():
 
 
 def test_the_queue_is_bounded(monkeypatch):
-    monkeypatch.setattr(scheduler, "MAX_TASKS", 3)
+    monkeypatch.setattr(admission, "MAX_REQUESTS", 3)
     world = World()
     for seed in range(3):
         world.add(fresh(5, seed))

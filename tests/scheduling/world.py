@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from firstword.serving.scheduling.cache import PrefixCache
 from firstword.serving.scheduling.cost import CostModel, StepShape
 from firstword.serving.scheduling.request import Request
+from firstword.serving.scheduling.sampling import Sampling
 from firstword.serving.scheduling.scheduler import Scheduler
 from firstword.serving.scheduling.step import Sample, StepResult
 from firstword.settings import Settings
@@ -45,6 +46,7 @@ class World:
             self.cache, cost_model(slowness), Settings(policy=policy, **settings)
         )
         self.true_cost = cost_model(slowness)
+        self.checks_pages = True  # Every position of every step, which is slow for long prompts.
         self.now_s = 0.0
         self.tokens_computed = 0
         self.token_times_s = defaultdict(list)
@@ -54,6 +56,16 @@ class World:
     def add(self, prompt, max_tokens=1, **options):
         request = Request(prompt=prompt, max_tokens=max_tokens, arrival_s=self.now_s, **options)
         return self.scheduler.add([request], self.now_s)[0]
+
+    def add_all(self, prompts, max_tokens=1, n=1, **options):
+        """One request, with `n` choices for each prompt."""
+        options |= {"max_tokens": max_tokens, "arrival_s": self.now_s}
+        requests = [
+            Request(prompt=prompt, sampling=Sampling(choice=choice), **options)
+            for prompt in prompts
+            for choice in range(n)
+        ]
+        return self.scheduler.add(requests, self.now_s)
 
     def step(self, drafts=None, abandon=False):
         """`drafts` maps a task to its draft tokens. Returns the step, if there was one."""
@@ -105,6 +117,8 @@ class World:
 
     def _run(self, segment, step):
         """A slot holds who wrote it, its token, and a hash of the prefix that it came after."""
+        if not self.checks_pages:
+            return [Sample(0)] * len(segment.draws)
         task, size = self.scheduler.tasks[segment.task_id], self.cache.page_tokens
         tokens = [*task.tokens[: segment.start], *segment.tokens]
         others = {p for s in step.segments if s is not segment for p in s.pages[s.start // size :]}

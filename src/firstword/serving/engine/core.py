@@ -49,8 +49,10 @@ class EngineCore:
     def replaced_by(self, request: Request) -> list[Task]:
         """The read-aheads that have its cache key. It changes nothing."""
         key = (request.partition, request.cache_key)
-        tasks = () if request.cache_key is None else self.scheduler.background
-        return [task for task in tasks if (task.request.partition, task.request.cache_key) == key]
+        tasks = () if request.cache_key is None else self.scheduler.tasks.values()
+        return [
+            t for t in tasks if t.background and (t.request.partition, t.request.cache_key) == key
+        ]
 
     def remove(self, task: Task) -> None:
         """Ends a task early. What it computed stays cached, so a retry resumes from there."""
@@ -80,8 +82,8 @@ class EngineCore:
             settings=scheduler.settings,
             cost=replace(scheduler.cost),
             decoding=len(scheduler.decoding),
-            prefilling=len(scheduler.prefilling),
-            background=len(scheduler.background),
+            prefilling=len(scheduler.prefilling) + scheduler.held.count(background=False),
+            background=len(scheduler.background) + scheduler.held.count(background=True),
             backlog_s=backlog_s(scheduler),
             preemptions=scheduler.preemptions,
             cache_tokens=cache.pages * cache.page_tokens,

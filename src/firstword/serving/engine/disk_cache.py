@@ -49,6 +49,7 @@ class DiskCache:
         if self._stored(keys, task.page_table):
             task.restoring = True
             self._wanted.append((task, keys))
+            self._wake()
 
     def restore(self) -> None:
         """Takes in the pages that have loaded, and starts on the next."""

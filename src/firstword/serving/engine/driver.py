@@ -54,10 +54,13 @@ class Driver:
     ) -> None:
         self.backend, self.stats = backend, core.stats()
         self.stopped: EngineStopped | None = None
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._wake = partial(self._inbox.put, lambda: None)
         self.grammars = GrammarPool(self._wake)
         self._core, self._clock = core, clock
         self._disk = page_files and DiskCache(page_files, backend, core.scheduler.cache, self._wake)
-        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        if self._disk:
+            core.scheduler.on_queued = self._disk.look_for
         self._outbox: deque[Callable[[], None]] = deque()
         self._running: dict[Task, tuple[Submission, OutputProcessor]] = {}
         self._interrupt = threading.Event()
@@ -148,8 +151,6 @@ class Driver:
         self._cut_off(replaced, Finish.LENGTH)
         for task, output in zip(submission.tasks, submission.outputs, strict=True):
             self._running[task] = submission, output
-            if self._disk:
-                self._disk.look_for(task)
         confirm = partial(self._confirm, submission)
         if submission.compiled and not submission.compiled.done():
             return submission.compiled.add_done_callback(lambda _: self._inbox.put(confirm))
@@ -205,9 +206,6 @@ class Driver:
         with self._door:
             self.stopped = self.stopped or reason
         self._wake()
-
-    def _wake(self) -> None:
-        self._inbox.put(lambda: None)
 
 
 def _settle(future: Future[None], error: Exception | None) -> None:

@@ -68,6 +68,9 @@ class PageFiles:
         """Raises OSError, and then leaves nothing behind."""
         self._shrink_to(self._limit_bytes - self._file_bytes)
         body = self._header + bytes.fromhex(key) + page
+        if not self._folder.exists():  # Somebody has cleared the cache.
+            for folder in (self._folder.parent, self._folder):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         unfinished = self._folder / f"{key}.{os.getpid()}.unfinished"
         try:
             with open(
@@ -85,8 +88,12 @@ class PageFiles:
             if key not in self._sizes:
                 return
             self._sizes.move_to_end(key)
-        with suppress(OSError):
+        try:
             os.utime(self._path(key), ns=(now_ns := time_ns(), now_ns))
+        except FileNotFoundError:
+            self._forget(key)
+        except OSError:
+            pass
 
     def _path(self, key: str) -> Path:
         return self._folder / f"{key}.page"

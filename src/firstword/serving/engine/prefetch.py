@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from firstword.serving.scheduling.request import Purpose, Request
-from firstword.serving.scheduling.scheduler import MAX_TASKS, Scheduler
+from firstword.serving.scheduling.scheduler import Scheduler
 
 _MOST_WAITING = 64
 
@@ -28,8 +28,9 @@ class PrefetchQueue:
     def take(self) -> Request | None:
         """One at a time. A prompt whose prefix has been evicted since it was added is dropped."""
         scheduler = self._scheduler
-        full = len(scheduler.tasks) >= MAX_TASKS
-        while self._waiting and not (scheduler.prefilling or scheduler.background or full):
+        while self._waiting and not (
+            scheduler.prefilling or scheduler.background or scheduler.held
+        ):
             request, cached_length = self._waiting.popleft()
             if self._cached_length(request) >= cached_length:
                 return request

@@ -1,79 +1,110 @@
-"""Fills one step, in the order and within the budget that a policy chose."""
+"""Fills one step, in the order and within the budget that the scheduler chose."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
 
 from firstword.serving.scheduling.cache import PrefixCache
 from firstword.serving.scheduling.cost import CostModel, StepShape
-from firstword.serving.scheduling.policies import Ordering
+from firstword.serving.scheduling.fairness import Standing
 from firstword.serving.scheduling.step import Segment
 from firstword.serving.scheduling.task import Task
 from firstword.settings import Settings
 
 MIN_PREFILL_TOKENS = 4  # Whatever the budget, so that prompts always advance.
+_SHORT_PROMPT_TOKENS = 128
 MOST_PASSED_OVER = 32  # Keeps planning quick when a long queue is stuck behind something.
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Lineup:
+    line: Sequence[Task]  # Those that may run, the first served first.
+    budget_s: float
+    new_decodes: int
+    others: Sequence[Task]  # All that hold pages, some of which may be outside the line.
+    standings: Mapping[Task, Standing]
+    oldest: Task | None
+    oldest_starved: bool
+
+
+def seats_of(settings: Settings) -> int:
+    """The most tasks in one step."""
+    return min(settings.max_num_seqs, settings.step_tokens)
+
+
 class Planner:
-    """A task may preempt any that is behind it in line or was passed over, so one always runs."""
+    """When pages run out, a task preempts those outside the line, behind it, or passed over.
+
+    A better standing overrides that, either way. The oldest task is never preempted, so it loses no
+    work and always finishes; if it has been starved, it preempts anybody.
+    """
 
     def __init__(
-        self, cache: PrefixCache, cost: CostModel, settings: Settings, prefilling: Sequence[Task]
+        self, cache: PrefixCache, cost: CostModel, settings: Settings, lineup: Lineup
     ) -> None:
-        self._cache, self._cost, self._prefilling = cache, cost, prefilling
-        self._max_tokens = settings.step_tokens
-        self._seats = min(settings.max_num_seqs, settings.step_tokens)
-        self.segments: list[Segment] = []
+        self._cache, self._cost, self._lineup = cache, cost, lineup
+        self._max_tokens, self._seats = settings.step_tokens, seats_of(settings)
+        self._new_decodes, self._oldest_starved = lineup.new_decodes, lineup.oldest_starved
+        self.segments: dict[Task, Segment] = {}
         self.preemptions = 0
         self._shape = StepShape()
-        self._has_prefill = False
-        self._has_waiting_task = False
+        self._has_prefill = self._has_waiting_task = False
         self._pages_in_flight: set[object] = set()
         self._passed_over: list[Task] = []
+        self._short_of_pages: Task | None = None  # The first waiting task that was.
 
-    def fill(
-        self, decoding: Sequence[Task], ordering: Ordering, background: Sequence[Task]
-    ) -> None:
-        new_decodes = min(ordering.new_decodes, self._seats - len(decoding))
-        # Preempted tasks recompute their tokens in the time that plain decodes leave.
-        line = [
-            *sorted(decoding, key=lambda task: task.remaining > 1),
-            *ordering.prefilling,
-            *background,
-        ]
+    def fill(self) -> None:
+        line, oldest = self._lineup.line, self._lineup.oldest
         for place, task in enumerate(line):
             if len(self.segments) == self._seats or len(self._passed_over) == MOST_PASSED_OVER:
-                return
-            if task.background and self._has_waiting_task:
-                return
-            if task.blocked:
-                continue
-            if self._is_plain_decode(task):
-                self._add(task, 1)
-                continue
-            starts_decoding = task.first_token_s is None and task.request.max_tokens > 1
-            may_draw = task.can_draw and (new_decodes > 0 or not starts_decoding)
-            wanted = self._wanted(task, may_draw)
-            if not wanted:
-                self._passed_over.append(task)
-                continue
-            count = self._affordable(task, wanted, ordering.budget_s)
-            count = self._find_pages(task, count, line, place)
-            if count:
-                new_decodes -= starts_decoding and count == task.remaining
-                self._add(task, count)
-            if count < wanted and not task.generated:
-                return
+                break
+            if task.background and (self._has_waiting_task or self._short_of_pages):
+                break
+            if not task.blocked and self._may_overtake(task) and not self._serve(task, place):
+                break
+        if oldest and oldest not in self.segments and not oldest.blocked:
+            self._unstick(oldest)
+
+    def _unstick(self, oldest: Task) -> None:
+        """If the line is stuck for want of pages, it is the oldest task that will free some."""
+        if not self.segments:  # Nothing else can run, so it needs no seat and spares nobody.
+            self._new_decodes, self._oldest_starved = 1, True
+            self._serve(oldest, -1)
+            return
+        has_room = len(self.segments) < self._seats and self._shape.tokens < self._max_tokens
+        if self._short_of_pages and oldest.first_token_s is None and has_room:
+            self._serve(oldest, -1)
+
+    def _serve(self, task: Task, place: int) -> bool:
+        """Returns whether the tasks behind it may have a turn too."""
+        if self._is_plain_decode(task):
+            self._add(task, 1)
+            return True
+        starts_decoding = task.first_token_s is None and task.request.max_tokens > 1
+        may_draw = task.can_draw and (self._new_decodes > 0 or not starts_decoding)
+        if not (wanted := self._wanted(task, may_draw)):
+            self._passed_over.append(task)
+            return True
+        affordable = self._affordable(task, wanted)
+        if count := self._find_pages(task, affordable, place):
+            self._new_decodes -= starts_decoding and count == task.remaining
+            self._add(task, count)
+        if count < affordable and not task.generated:
+            self._short_of_pages = self._short_of_pages or task
+            self._passed_over.append(task)
+        return count == wanted or count < affordable or task.generated > 0
+
+    def _may_overtake(self, task: Task) -> bool:
+        """Behind a task that lacks pages, only a short prompt or a better standing goes on."""
+        if (stuck := self._short_of_pages) is None or task.remaining <= _SHORT_PROMPT_TOKENS:
+            return True
+        return self._lineup.standings.get(task, ()) < self._lineup.standings.get(stuck, ())
 
     def _is_plain_decode(self, task: Task) -> bool:
         """One token, whose page is there already: most of a step's tasks, so it is kept quick."""
-        page_table = task.page_table
-        return (
-            task.first_token_s is not None
-            and page_table.length + 1
-            == len(task.tokens)
-            <= len(page_table.pages) * self._cache.page_tokens
-        )
+        table, length = task.page_table, len(task.tokens)
+        has_page = length <= len(table.pages) * self._cache.page_tokens
+        return task.first_token_s is not None and table.length + 1 == length and has_page
 
     def _wanted(self, task: Task, may_draw: bool) -> int:
         if task.computed < task.reusable:
@@ -84,53 +115,61 @@ class Planner:
         return task.remaining if may_draw else task.remaining - 1
 
     def _next_page(self, task: Task) -> object:
-        size = self._cache.page_tokens
+        size, table = self._cache.page_tokens, task.page_table
         index = task.computed // size
         if (index + 1) * size > task.reusable:
             return task
-        parent = task.page_table.nodes[index - 1] if index else None
-        return (
-            parent,
-            task.page_table.partition,
-            tuple(task.tokens[index * size : (index + 1) * size]),
-        )
+        parent = table.nodes[index - 1] if index else None
+        return parent, table.partition, tuple(task.tokens[index * size : (index + 1) * size])
 
-    def _affordable(self, task: Task, wanted: int, budget_s: float) -> int:
+    def _affordable(self, task: Task, wanted: int) -> int:
         most = min(wanted, self._max_tokens - self._shape.tokens)
         if task.generated and task.remaining == 1:
             return most
-        count = self._cost.tokens_within(budget_s, self._shape, task.computed, most)
+        count = self._cost.tokens_within(self._lineup.budget_s, self._shape, task.computed, most)
         if self._has_prefill:
             return count
-        self._has_prefill = True
         # A few tokens over the budget are better than a whole step more before the first token.
         spare = count // 8 if self.segments else count // 3  # Fewer if it delays decodes.
         if most == task.remaining and most - count <= max(MIN_PREFILL_TOKENS, spare):
             return most
         return min(most, max(count, MIN_PREFILL_TOKENS))
 
-    def _find_pages(self, task: Task, count: int, line: Sequence[Task], place: int) -> int:
+    def _find_pages(self, task: Task, count: int, place: int) -> int:
         cache, end = self._cache, task.computed + count
-        victims = self._victims(line, place)
+        victims = self._victims(task, place)
         while cache.missing_pages(task.page_table, end) > cache.available_pages:
             if (victim := next(victims, None)) is None:
                 break
+            if self.segments.pop(victim, None):
+                self._shape = StepShape.of(self.segments.values())
             cache.release(victim.page_table)
             victim.page_table.counts_as_reuse = False
             self.preemptions += 1
         return cache.reserve(task.page_table, end) - task.computed
 
-    def _victims(self, line: Sequence[Task], place: int) -> Iterator[Task]:
-        in_line = set(line)
-        outsiders = [task for task in reversed(self._prefilling) if task not in in_line]
-        for task in chain(outsiders, reversed(line[place + 1 :]), self._passed_over):
-            if task.page_table.pages and (task.background or not line[place].background):
-                yield task
+    def _victims(self, task: Task, place: int) -> Iterator[Task]:
+        lineup, in_line = self._lineup, set(self._lineup.line)
+        outside = [other for other in reversed(lineup.others) if other not in in_line]
+        behind = [*outside, *reversed(lineup.line[place + 1 :]), *self._passed_over]
+        ahead = list(reversed(lineup.line[: place + 1]))
+        if task is not lineup.oldest or not self._oldest_starved:
+            own = lineup.standings.get(task, ())
+            behind = [v for v in behind if lineup.standings.get(v, own) >= own]
+            behind = [
+                v for v in behind if v not in self.segments and (place >= 0 or not v.generated)
+            ]
+            ahead = [v for v in ahead if lineup.standings.get(v, own) > own]
+            ahead.sort(key=lineup.standings.__getitem__, reverse=True)
+        for victim in chain(behind, ahead):
+            spared = victim in (task, lineup.oldest) or (task.background and not victim.background)
+            if victim.page_table.pages and not spared:
+                yield victim
 
     def _add(self, task: Task, count: int) -> None:
-        segment = task.segment(count)
-        self.segments.append(segment)
+        self.segments[task] = segment = task.segment(count)
         self._shape = self._shape.plus(segment.start, count, len(segment.draws))
         if count > 1:
             self._pages_in_flight.add(self._next_page(task))
+        self._has_prefill |= task.remaining > 1 or not task.generated
         self._has_waiting_task |= task.first_token_s is None and not task.background

@@ -8,10 +8,11 @@ from operator import attrgetter
 from typing import Protocol
 
 from firstword.serving.scheduling.cost import CostModel, StepShape
+from firstword.serving.scheduling.request import Targets
 from firstword.serving.scheduling.task import Task
 from firstword.settings import Settings
 
-_LATE = 1e9  # Added to a rank in seconds, it puts a task behind all that are on time.
+_LATE = 1e9  # Added to a rank in seconds, it puts a task behind all that are urgent.
 _CROWDED = 0.2  # Decoding is crowded once this share of its places is taken.
 _priority = attrgetter("priority")
 
@@ -27,6 +28,7 @@ class Queue:
     oldest_served_s: float  # When the oldest of those last went first, or began to wait.
     on_time_share: float  # Of recent time, how much went to tasks that were on target.
     max_wait_s: float  # What admission promised.
+    targets: Targets  # The server's own.
     overloaded: bool  # Lately a request was refused that would have been on time alone.
 
 
@@ -57,7 +59,9 @@ class HighestResponseRatioNext(FirstComeFirstServed):
 
     def choose(self, queue: Queue) -> Ordering:
         now_s, tasks = queue.now_s, queue.prefilling
-        ranks = [(task.request.arrival_s - now_s) / task.prefill_left_s for task in tasks]
+        ranks = [
+            (task.request.arrival_s + task.held_s - now_s) / task.prefill_left_s for task in tasks
+        ]
         return Ordering(_ranked(tasks, ranks))
 
 
@@ -65,20 +69,26 @@ class HighestResponseRatioNext(FirstComeFirstServed):
 class Deadline:
     """Meets as many TTFT targets as it can, while every decoding task keeps its TPOT.
 
-    Order. A task is late if now + prefill_left > deadline, where deadline = arrival + TTFT target.
-    Tasks on time go first, so that one miss does not cause the next. Within each group the lowest
+    Order. With deadline = arrival + its TTFT target, a task is urgent if
 
-        rank = deadline + short_first * prefill_left
+        0 <= deadline - now - prefill_left <= the server's TTFT target
+
+    Those go first: before the late, so that one miss does not cause the next, and before those with
+    time to spare. Within each of the two groups the lowest
+
+        rank = deadline + time held behind siblings + short_first * prefill_left
 
     goes first: a short prompt overtakes a long one, though not for ever. And the oldest task goes
     first at least once every patience * (1 - waited / max_wait).
 
     Step time. With `alone` the time of the longest decode by itself, and `decode` that of them all:
 
-        pace   = max(pace_margin * tightest TPOT target, alone + 0.6 * weights_s)
-        budget = min(pace, decode + prefill_s)
+        pace   = max(pace_margin * max(tightest, the server's TPOT target), alone + 0.6 * weights_s)
+        budget = min(pace, decode + prefill_s, max(pace_margin * tightest, decode + 2 * weights_s))
 
-    The second term of `pace` leaves room for prefill under a target that cannot be met.
+    `tightest` is the lowest TPOT target that a decode could meet alone. The terms in weights_s keep
+    prefill going: slowly if the server's own target is out of reach, and at nearly its full speed
+    whatever one caller asks for.
 
     New decodes. One more task may start decoding while
 
@@ -99,37 +109,43 @@ class Deadline:
         cost, decoding, shape = queue.cost, queue.decoding, decode_shape(queue.decoding)
         longest = max((len(task.tokens) for task in decoding), default=1)
         decode_s, alone_s = cost.seconds(shape), cost.seconds(StepShape().plus(longest - 1, 1, 1))
-        tpot_s = min((task.request.targets.tpot_s for task in decoding), default=math.inf)
-        pace_s = max(self.pace_margin * tpot_s, alone_s + 0.6 * cost.weights_s)
-        budget_s = min(pace_s, decode_s + (self.prefill_s or self.default_prefill_s(cost)))
-        order = queue.prefilling
-        if not (oldests_turn := self._is_oldests_turn(queue)):
-            order = _ranked(order, self._ranks(order, queue.now_s))
+        targets_s = (task.request.targets.tpot_s for task in decoding)
+        usual_s = queue.targets.tpot_s
+        tightest_s = min((t if t >= alone_s else usual_s for t in targets_s), default=math.inf)
+        pace_s = max(self.pace_margin * max(tightest_s, usual_s), alone_s + 0.6 * cost.weights_s)
+        budget_s = min(
+            pace_s,
+            decode_s + (self.prefill_s or self.default_prefill_s(cost)),
+            max(self.pace_margin * tightest_s, decode_s + 2 * cost.weights_s),
+        )
+        order = _ranked(queue.prefilling, self._ranks(queue.prefilling, queue))
+        if oldests_turn := self._is_oldests_turn(queue):
+            order.insert(0, order.pop(order.index(queue.prefilling[0])))
         if not decoding:
             return Ordering(order, budget_s)
         room_s = alone_s + self.decode_share * (pace_s - alone_s) - decode_s
         new_decodes = math.ceil(room_s / cost.decode_s(shape.keys // shape.tokens))
         if queue.overloaded and len(decoding) >= _CROWDED * (len(decoding) + new_decodes):
             # Leave late tasks out: their decodes would take the places of tasks still to arrive.
-            on_time, _ = _split(order, queue.now_s)
-            order = list(dict.fromkeys([order[0], *on_time])) if oldests_turn else on_time
+            urgent, _ = _split(order, queue)
+            order = list(dict.fromkeys([order[0], *urgent])) if oldests_turn else urgent
         return Ordering(order, budget_s, max(0, new_decodes))
 
     def wait_s(self, newcomer: Task, queue: Queue) -> float:
-        """With `queued` the work of the tasks that are on time, a newcomer waits just that if
+        """With `queued` the work of the urgent tasks, a newcomer waits just that if
 
             now + caution * queued + (short_first + 1) * prefill_left <= deadline
 
-        and it may start decoding. If not, it also waits for the late tasks that outrank it.
+        and it may start decoding. If not, it also waits for the others that outrank it.
         """
-        on_time, late = _split(queue.prefilling, queue.now_s)
-        queued_s = _work_s(on_time, ahead_of=newcomer)
+        urgent, others = _split(queue.prefilling, queue)
+        queued_s = _work_s(urgent, ahead_of=newcomer)
         own_s = (self.short_first + 1) * newcomer.prefill_left_s
         fits = queue.now_s + self.caution * queued_s + own_s <= newcomer.deadline_s
-        if fits and self.choose(queue).new_decodes:
+        if fits and _is_urgent(newcomer, queue) and self.choose(queue).new_decodes:
             return queued_s
-        *ranks, own_rank = self._ranks([*late, newcomer], math.inf)
-        ahead = [task for task, rank in zip(late, ranks, strict=True) if rank <= own_rank]
+        own_rank = self._rank(newcomer)
+        ahead = [task for task in others if self._rank(task) <= own_rank]
         return queued_s + _work_s(ahead, ahead_of=newcomer) / self._late_share(queue)
 
     def default_prefill_s(self, cost: CostModel) -> float:
@@ -148,18 +164,15 @@ class Deadline:
         if not queue.prefilling:
             return False
         oldest = queue.prefilling[0]
-        waited_s = queue.now_s - oldest.request.arrival_s - oldest.prefill_s
+        waited_s = queue.now_s - oldest.request.arrival_s - oldest.held_s - oldest.prefill_s
         patience_s = self.patience_s * (1 - waited_s / max(queue.max_wait_s, self.step_s))
         return queue.now_s - queue.oldest_served_s > max(self.step_s / 2, patience_s)
 
-    def _ranks(self, tasks: Sequence[Task], now_s: float) -> list[float]:
-        short_first = self.short_first
-        return [
-            task.deadline_s
-            + short_first * task.prefill_left_s
-            + (_LATE if now_s + task.prefill_left_s > task.deadline_s else 0.0)
-            for task in tasks
-        ]
+    def _rank(self, task: Task) -> float:
+        return task.deadline_s + task.held_s + self.short_first * task.prefill_left_s
+
+    def _ranks(self, tasks: Sequence[Task], queue: Queue) -> list[float]:
+        return [self._rank(task) + (0.0 if _is_urgent(task, queue) else _LATE) for task in tasks]
 
 
 def policy_for(settings: Settings) -> Policy:
@@ -174,13 +187,17 @@ def decode_shape(tasks: Sequence[Task]) -> StepShape:
     return StepShape(tokens=len(tasks), pairs=keys, keys=keys, outputs=len(tasks))
 
 
-def _split(tasks: Sequence[Task], now_s: float) -> tuple[list[Task], list[Task]]:
-    """Those that can still be on time, and those that cannot."""
-    on_time: list[Task] = []
-    late: list[Task] = []
+def _is_urgent(task: Task, queue: Queue) -> bool:
+    return 0 <= task.deadline_s - queue.now_s - task.prefill_left_s <= queue.targets.ttft_s
+
+
+def _split(tasks: Sequence[Task], queue: Queue) -> tuple[list[Task], list[Task]]:
+    """The urgent ones, and the others."""
+    urgent: list[Task] = []
+    others: list[Task] = []
     for task in tasks:
-        (on_time if now_s + task.prefill_left_s <= task.deadline_s else late).append(task)
-    return on_time, late
+        (urgent if _is_urgent(task, queue) else others).append(task)
+    return urgent, others
 
 
 def _ranked(tasks: Sequence[Task], ranks: Sequence[float]) -> list[Task]:

@@ -1,25 +1,27 @@
 """Keeps the tasks, plans each step and takes in its result."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
 from firstword.errors import Overloaded
+from firstword.serving.scheduling.admission import Admission
 from firstword.serving.scheduling.cache import PrefixCache
 from firstword.serving.scheduling.cost import CostModel, StepShape
-from firstword.serving.scheduling.planner import Planner
+from firstword.serving.scheduling.fairness import HeldSiblings, PrefillUsage
+from firstword.serving.scheduling.planner import Lineup, Planner, seats_of
 from firstword.serving.scheduling.policies import Queue, decode_shape, policy_for
-from firstword.serving.scheduling.request import Purpose, Request
+from firstword.serving.scheduling.request import Purpose, Request, Targets
+from firstword.serving.scheduling.seating import Seating, share_seats
 from firstword.serving.scheduling.shortlist import Shortlist
 from firstword.serving.scheduling.step import Sample, Segment, Step, StepResult
 from firstword.serving.scheduling.task import Finish, Task
 from firstword.settings import Settings
 
-MAX_TASKS = 2048
 REFRESHED_EACH_STEP = 4  # Waiting tasks that look again for a prefix that others have cached.
 MEMORY_S = 4.0  # How far back `on_time_share` looks.
-OVERLOAD_MEMORY_S = 30.0  # Longer than the lulls that chance leaves in an overload.
+STARVED_S = 4.0  # The oldest task goes no longer than this without a step, whoever outranks it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,41 +45,49 @@ class Scheduler:
         self.decoding: list[Task] = []  # Past their first token.
         self.prefilling: list[Task] = []  # Waiting for it, in order of arrival.
         self.background: list[Task] = []  # Read-aheads, which nobody waits for.
+        self.held = HeldSiblings()
+        self.on_queued: Callable[[Task], None] = lambda _: None
         self.pinned: list[Task] = []
         self.preemptions = 0
-        self._shortlist = Shortlist()
+        self._admission, self._usage, self._shortlist = Admission(), PrefillUsage(), Shortlist()
+        self._paused: set[Task] = set()
+        self._starved: Task | None = None
         self._ids = count()
         self._refreshed = 0
         self._usual_reply_tokens = 128.0
-        self._oldest_served_s, self._refused_s = 0.0, -math.inf
+        self._oldest_served_s = 0.0
         self._on_time_share, self._on_time_at_s = 0.0, 0.0
 
     def configure(self, settings: Settings) -> None:
         """Takes effect from the next step. Tasks under way go on undisturbed."""
         self.settings, self.policy = settings, policy_for(settings)
+        self._targets = Targets(settings.ttft_s, settings.tpot_s)
         self.cache.protected_share = settings.protected_share
 
     def add(self, requests: Sequence[Request], now_s: float) -> list[Task]:
         """Admits all of them, or raises Overloaded if the first would wait too long for others."""
-        if len(self.tasks) + len(requests) > MAX_TASKS:
-            raise Overloaded(f"{MAX_TASKS} requests are queued", retry_after_s=1)
-        tasks = [self._new_task(requests[0])]
-        self._check_wait(tasks[0], now_s)
-        tasks += map(self._new_task, requests[1:])
-        if not self.prefilling:
-            self._oldest_served_s = now_s
-        for task in tasks:
-            self.tasks[task.id] = task
-            self._group(task).append(task)
-            if not task.background:
-                self._shortlist.add(task)
+        self._admission.check_places(requests)
+        first = Task(group := next(self._ids), requests[0], self._usual_reply_tokens, group)
+        self._refresh(first)
+        try:
+            self._admission.check_wait(first, self._wait_s(first, now_s), self.settings, now_s)
+        except Overloaded:
+            self.cache.release(first.page_table)
+            raise
+        others = [Task(next(self._ids), r, self._usual_reply_tokens, group) for r in requests[1:]]
+        self._admission.enter(tasks := [first, *others])
+        self.tasks |= {task.id: task for task in tasks}
+        self._enqueue(first, now_s)
+        self.held.add(others)
         return tasks
 
     def remove(self, task: Task) -> None:
         """Ends a task, if it has not ended. What it computed stays cached."""
         if self.tasks.pop(task.id, None) is None:
             return
-        self._group(task).remove(task)
+        (self.held if task.held else self._list_of(task)).remove(task)
+        self._admission.leave(task)
+        self._paused.discard(task)
         task.ended = True
         if not task.generated:
             task.cached_tokens = max(0, task.cached_tokens - task.remaining)
@@ -89,19 +99,18 @@ class Scheduler:
             self._usual_reply_tokens += (task.generated - self._usual_reply_tokens) / 16
 
     def plan(self, now_s: float) -> Step | None:
+        self._release_siblings(now_s)
         for _ in range(min(REFRESHED_EACH_STEP, len(self.prefilling))):
             self._refreshed += 1
             self._refresh(self.prefilling[self._refreshed % len(self.prefilling)])
-        ordering = self.policy.choose(self._queue(self._shortlist.of(self.prefilling), now_s))
-        self._shortlist.keep_leaders(ordering.prefilling)
-        planner = Planner(self.cache, self.cost, self.settings, self.prefilling)
-        planner.fill(self.decoding, ordering, self.background)
+        planner = Planner(self.cache, self.cost, self.settings, self._line_up(now_s))
+        planner.fill()
         self.preemptions += planner.preemptions
         segments, copies = planner.segments, self.cache.take_copies()
         if not segments and not copies:
             return None
-        abandonable = any(self.tasks[segment.task_id].background for segment in segments)
-        return Step(segments, copies, now_s, abandonable)
+        abandonable = any(task.background for task in segments)
+        return Step(list(segments.values()), copies, now_s, abandonable)
 
     def make_room(self, task: Task, drafts: int) -> int:
         """Reserves pages for drafts, without preempting. Returns how many drafts fit."""
@@ -142,42 +151,90 @@ class Scheduler:
             task.next_draw += len(tokens)
             self.cache.publish(task.page_table, task.tokens, len(task.tokens) - 1)
 
-    def _new_task(self, request: Request) -> Task:
-        task = Task(next(self._ids), request, self._usual_reply_tokens)
-        task.decode_s = task.expected_tokens * self.cost.decode_s(len(task.tokens))
+    def _enqueue(self, task: Task, now_s: float) -> None:
+        task.release(now_s)
         self._refresh(task)
-        return task
+        task.decode_s = task.expected_tokens * self.cost.decode_s(len(task.tokens))
+        if not self.prefilling:
+            self._oldest_served_s = now_s
+        self._list_of(task).append(task)
+        if not task.background:
+            self._shortlist.add(task)
+        self.on_queued(task)
 
-    def _check_wait(self, task: Task, now_s: float) -> None:
-        wait_s, limit_s = self._wait_s(task, now_s), self.settings.max_wait_s
-        if wait_s > limit_s:
-            self.cache.release(task.page_table)
-            if task.prefill_left_s < task.request.targets.ttft_s / 2:
-                self._refused_s = now_s
-            raise Overloaded(
-                f"the wait would be about {wait_s:.1f} s, and the limit is {limit_s:g} s",
-                retry_after_s=min(wait_s - limit_s, limit_s),
-            )
+    def _release_siblings(self, now_s: float) -> None:
+        if self.held:
+            queued = [*self.decoding, *self.prefilling, *self.background]
+            capacity = self._capacity(self.policy.choose(self._queue((), now_s)).new_decodes)
+            free_seats = capacity - len(self.decoding)
+            for task in self.held.release(queued, free_seats, self.settings.step_tokens):
+                self._enqueue(task, now_s)
+
+    def _line_up(self, now_s: float) -> Lineup:
+        ordering = self.policy.choose(self._queue(self._shortlist.of(self.prefilling), now_s))
+        waiting = self._usage.in_turn(ordering.prefilling)
+        oldest = next((task for task in self.tasks.values() if not task.background), None)
+        starved = oldest if oldest and now_s - oldest.served_s > STARVED_S else None
+        if starved and starved.first_token_s is None:
+            waiting = [starved, *(task for task in waiting if task is not starved)]
+        self._starved = starved or self._starved
+        self._shortlist.keep_leaders(waiting)
+        seating = self._seating(waiting, ordering.new_decodes, starved)
+        self._paused = set(self.decoding).difference(seating.seated)
+        # Preempted tasks recompute their tokens in the time that plain decodes leave, and after
+        # the waiting tasks if one of those has a better standing.
+        ranks, line = seating.standings, sorted(seating.seated, key=lambda task: task.remaining > 1)
+        best = min((ranks[task] for task in seating.waiting), default=None) if ranks else None
+        after = [task for task in line if best and task.remaining > 1 and ranks[task] > best]
+        return Lineup(
+            line=[*(t for t in line if t not in after), *seating.waiting, *after, *self.background],
+            budget_s=ordering.budget_s,
+            new_decodes=seating.new_decodes,
+            others=[*self.decoding, *self.prefilling],
+            standings=ranks,
+            oldest=oldest,
+            oldest_starved=oldest is self._starved,
+        )
+
+    def _seating(self, waiting: Sequence[Task], new_decodes: int, starved: Task | None) -> Seating:
+        """A task claims a seat to decode in its last step of prefill, or for any step at all."""
+        tokens, full = self.settings.step_tokens, len(self.decoding) >= seats_of(self.settings)
+        claims = [t for t in waiting if t.request.max_tokens > 1 and t.remaining <= tokens]
+        if full and waiting and waiting[0] not in claims[:1]:
+            claims.insert(0, waiting[0])
+        return share_seats(self.decoding, waiting, claims, self._capacity(new_decodes), starved)
+
+    def _capacity(self, new_decodes: int) -> int:
+        """How many tasks may decode."""
+        return min(len(self.decoding) - len(self._paused) + new_decodes, seats_of(self.settings))
 
     def _wait_s(self, newcomer: Task, now_s: float) -> float:
-        """For the prefill ahead of it, and for a reply to end if no more tasks may decode."""
-        wait_s = self.policy.wait_s(newcomer, self._queue(self.prefilling, now_s))
-        if not self.decoding or newcomer.request.max_tokens <= 1:
+        """For the prefill ahead of it, and for a reply to end if it can get no seat till then."""
+        tenant, priority = newcomer.request.tenant, newcomer.priority
+        ahead = [t for t in self.prefilling if t.request.tenant == tenant or t.priority < priority]
+        tenants = {tenant, *(task.request.tenant for task in self.prefilling)}  # They take turns.
+        queue = self._queue(ahead, now_s)
+        queue = replace(queue, overloaded=self._admission.overloaded([tenant], now_s))
+        wait_s = len(tenants) * self.policy.wait_s(newcomer, queue)
+        if not queue.decoding or newcomer.request.max_tokens <= 1:
             return wait_s
-        seats = self.settings.max_num_seqs - len(self.decoding)
-        if seats > 0 and self.policy.choose(self._queue((), now_s)).new_decodes:
+        capacity = self._capacity(self.policy.choose(self._queue((), now_s)).new_decodes)
+        if share_seats(self.decoding, [newcomer], [newcomer], capacity, None).new_decodes:
             return wait_s
-        steps = min(task.expected_tokens for task in self.decoding)
-        return wait_s + steps * self.cost.seconds(decode_shape(self.decoding))
+        steps = min(task.expected_tokens for task in queue.decoding)
+        return wait_s + steps * self.cost.seconds(decode_shape(queue.decoding))
 
     def _account(self, step: Step, shape: StepShape, now_s: float) -> None:
         """A task's prefill time is what its segment would take alone. The rest is queueing."""
         elapsed_s, on_time_tokens, first_prefill = now_s - step.planned_s, 0, None
         for segment in step.segments:
             task = self.tasks[segment.task_id]
+            task.served_s = now_s
             if not task.generated:
                 share = self.cost.seconds(StepShape.of([segment])) / self.cost.seconds(shape)
                 task.prefill_s += share * elapsed_s
+                if not task.background:
+                    self._usage.add(task.request.tenant, share * elapsed_s, now_s)
                 first_prefill = first_prefill or task
                 task.cached_tokens = max(0, task.cached_tokens - len(segment.tokens))
             if not task.background and (task.first_token_s or now_s) <= task.deadline_s:
@@ -201,7 +258,7 @@ class Scheduler:
             finish, samples = Finish.LENGTH, samples[:scored]
         for sample, draft in zip(samples[scored:], [*drafts, None], strict=False):
             if task.first_token_s is None:
-                self._group(task).remove(task)
+                self._list_of(task).remove(task)
                 self.decoding.append(task)
                 task.first_token_s = now_s
             drawn.append(sample)
@@ -222,7 +279,7 @@ class Scheduler:
         self.cache.match_prefix(task.page_table, task.tokens, task.reusable)
         task.prefill_left_s = self.cost.prefill_s(task.computed, len(task.tokens))
 
-    def _group(self, task: Task) -> list[Task]:
+    def _list_of(self, task: Task) -> list[Task]:
         if task.background:
             return self.background
         return self.prefilling if task.first_token_s is None else self.decoding
@@ -234,10 +291,11 @@ class Scheduler:
         return Queue(
             now_s=now_s,
             cost=self.cost,
-            decoding=self.decoding,
+            decoding=[task for task in self.decoding if task not in self._paused],
             prefilling=prefilling,
             oldest_served_s=self._oldest_served_s,
             on_time_share=self._recent_on_time_share(now_s),
             max_wait_s=self.settings.max_wait_s,
-            overloaded=now_s - self._refused_s < OVERLOAD_MEMORY_S,
+            targets=self._targets,
+            overloaded=self._admission.overloaded({t.request.tenant for t in prefilling}, now_s),
         )

@@ -1,7 +1,6 @@
 """Keeps planning quick under a long queue, by showing the policy only part of it."""
 
 from collections.abc import Sequence
-from operator import attrgetter
 
 from firstword.serving.scheduling.task import Task
 
@@ -28,4 +27,4 @@ class Shortlist:
         self._turn = (self._turn + GROUP_SIZE) % len(prefilling)
         picked = {*prefilling[:GROUP_SIZE], *prefilling[self._turn : self._turn + GROUP_SIZE]}
         picked.update(task for task in self._kept if task.waiting)
-        return sorted(picked, key=attrgetter("id"))
+        return [task for task in prefilling if task in picked]

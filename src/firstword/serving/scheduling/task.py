@@ -21,11 +21,16 @@ class Task:
     There are no phases: chunked prefill, decode and recomputing after preemption are the same.
     """
 
-    def __init__(self, number: int, request: Request, usual_reply_tokens: float) -> None:
+    def __init__(
+        self, number: int, request: Request, usual_reply_tokens: float, group: int
+    ) -> None:
         self.id = number
+        self.group = group  # The same for the tasks that were admitted together.
         self.request = request
         self.usual_reply_tokens = usual_reply_tokens
-        self.tokens = list(request.prompt)
+        # Siblings share their prompt's list while they are held.
+        prompt = request.prompt
+        self.tokens: list[int] = prompt if isinstance(prompt, list) else list(prompt)
         self.background = request.purpose is Purpose.READ_AHEAD
         self.page_table = PageTable(
             SHARED if request.purpose is Purpose.PIN else request.partition,
@@ -35,6 +40,9 @@ class Task:
         self.next_draw = 1 if request.purpose is Purpose.SCORE else len(self.tokens)
         self.priority = request.priority
         self.deadline_s = request.arrival_s + request.targets.ttft_s
+        self.held = True  # Behind its siblings, outside the queue.
+        self.held_s = 0.0  # For how long it was.
+        self.served_s = 0.0  # When it was last in a step, or else queued.
         self.prefill_left_s = 0.0  # Predicted, for the tokens that are known and not computed.
         self.decode_s = 0.0  # Predicted on arrival, for its whole reply.
         self.prefill_s = 0.0  # Its own part in the steps up to its first token.
@@ -78,6 +86,11 @@ class Task:
     def blocked(self) -> bool:
         """It waits for work outside the engine's thread: a disk restore, or its grammar's mask."""
         return self.restoring or (self.first_token_s is not None and not self.can_draw)
+
+    def release(self, now_s: float) -> None:
+        self.tokens, self.held, self.served_s = self.tokens.copy(), False, now_s
+        if self.id != self.group:
+            self.held_s = now_s - self.request.arrival_s
 
     def segment(self, count: int, drafts: Sequence[int] = ()) -> Segment:
         """Its next `count` tokens, and after the last known one, those drafts that may follow."""

@@ -14,6 +14,7 @@ from firstword.serving.server.exchange import Disconnected, Exchange
 KEEP_ALIVE_S = 3.0
 KEEP_ALIVE = b": waiting\n\n"
 
+_INLINE_REPLY_TOKENS = 2_000  # A larger reply is built on a thread.
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -44,7 +45,15 @@ class WholeReply(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with _watching(self._exchange, receive):
             await self._exchange.finish()
-            await json_response(self._describe())(scope, receive, send)
+            if self._exchange.size_tokens() <= _INLINE_REPLY_TOKENS:
+                response = self._build()
+            else:
+                self._exchange.find_miss()  # It is for this thread alone, and is remembered.
+                response = await asyncio.to_thread(self._build)
+            await response(scope, receive, send)
+
+    def _build(self) -> Response:
+        return json_response(self._describe())
 
 
 class EventStream(Response):
@@ -77,11 +86,16 @@ class EventStream(Response):
                 await write(KEEP_ALIVE)
 
 
+async def until_disconnect(receive: Receive) -> None:
+    """For a request whose body has been read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 @contextmanager
 def _watching(exchange: Exchange, receive: Receive) -> Iterator[None]:
     async def cancel_on_disconnect() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await until_disconnect(receive)
         exchange.cancel()
 
     watcher = asyncio.create_task(cancel_on_disconnect())

@@ -11,6 +11,7 @@ from firstword.serving.scheduling.step import Sample
 from firstword.serving.scheduling.task import Finish
 from firstword.serving.server.bodies import Json
 from firstword.serving.server.cache_misses import Miss
+from firstword.serving.text.chat import Conversation
 from firstword.serving.text.parser import Parts, Piece
 
 # A step fills every core, and the event loop would wait milliseconds for one. So the engine stands
@@ -97,10 +98,20 @@ class Exchange:
             self._unfinished -= delta.summary is not None
             if delta.pieces or delta.summary:
                 yield choice, delta.pieces
+            if not self._deltas.empty():  # Or no other request would get a turn.
+                await asyncio.sleep(0)
 
     async def finish(self) -> None:
         async for _ in self.pieces():
             pass
+
+    def size_tokens(self) -> int:
+        """The most that a whole reply spells out, with alternatives and echoed prompts."""
+        return sum(
+            (len(c.samples) + len(c.scores)) * (1 + (c.job.sampling.top_logprobs or 0))
+            + (0 if isinstance(c.job.prompt, Conversation) else len(c.prompt_tokens))
+            for c in self.choices
+        )
 
     def usage(self) -> TokenUsage:
         """Choices that share a prompt count it once."""

@@ -16,7 +16,8 @@ class RequestLog:
         """With no path, the records go to the subscribers alone."""
         self.secret = secrets.token_bytes(32)  # Never stored: with it, a guess could be tested.
         self.subscribers: list[Callable[[RequestRecord], None]] = []
-        self._file = path and RecordWriter(path)
+        self._path, self._file = path, path and RecordWriter(path)
+        self._identity = path and _identity(path)
         self._writer = ThreadPoolExecutor(1, "request-log")
         self._failing = False
 
@@ -37,10 +38,22 @@ class RequestLog:
         for subscriber in self.subscribers:
             subscriber(record)
         try:
-            if self._file:
+            if self._path and self._file:
+                if _identity(self._path) != self._identity:  # It was rotated, or deleted.
+                    old, self._file = self._file, RecordWriter(self._path)
+                    self._identity = _identity(self._path)
+                    old.close()
                 self._file.write(record)
             self._failing = False
         except FirstwordError as error:
             if not self._failing:
                 logging.getLogger(__name__).warning("%s", error)
             self._failing = True
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino

@@ -2,17 +2,19 @@
 
 import asyncio
 import math
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import replace
 from functools import cache, partial
 from itertools import count
 from time import perf_counter, time
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from starlette.datastructures import Headers
-from starlette.requests import HTTPConnection, Request
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
 
 from firstword.errors import EngineStopped, FirstwordError, InvalidRequest, Overloaded
 from firstword.records.record import Outcome, RequestRecord
@@ -21,10 +23,12 @@ from firstword.serving.engine.runtime import Runtime
 from firstword.serving.scheduling.request import Targets
 from firstword.serving.server.bodies import B, parse_body, read_content
 from firstword.serving.server.cache_misses import Miss, MissFinder
+from firstword.serving.server.delivery import until_disconnect
 from firstword.serving.server.exchange import Choice, Exchange
 from firstword.serving.server.metrics import Metrics
 from firstword.serving.server.options import Caller, GenerationOptions
 from firstword.serving.server.records import RECENT_RECORDS, record_failure, record_reply
+from firstword.serving.text import cancellation
 from firstword.serving.text.chat import Conversation
 
 T = TypeVar("T")
@@ -49,13 +53,30 @@ class Service:
         self._log, self._hint_across_callers = log, hint_across_callers
         self._misses = MissFinder()
         self._huge = ThreadPoolExecutor(1, "huge-bodies")
+        self._large = ThreadPoolExecutor(2, "large-bodies")
 
     async def work(self, connection: HTTPConnection, size_bytes: int, work: Callable[[], T]) -> T:
-        """Does some work on a body of that size, where it keeps nobody else waiting."""
+        """Does some work on a body of that size, where it keeps nobody else waiting.
+
+        If the client hangs up, the work is dropped, or stopped at its next check.
+        """
         if size_bytes <= _INLINE_BODY_BYTES:
             return work()
-        threads = self._huge if size_bytes > _HUGE_BODY_BYTES else None
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
+        context, gone = copy_context(), threading.Event()
+        context.run(cancellation.cancelled.set, gone)
+        threads = self._huge if size_bytes > _HUGE_BODY_BYTES else self._large
+        working = asyncio.get_running_loop().run_in_executor(threads, context.run, work)
+        hanging_up = asyncio.ensure_future(_hang_up(connection))
+        try:
+            either: list[asyncio.Future[Any]] = [working, hanging_up]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if not working.done():
+                raise ClientDisconnect
+            return working.result()
+        finally:
+            gone.set()
+            working.cancel()
+            hanging_up.cancel()
 
     async def read(self, request: Request, kind: type[B], work: Callable[[B], T]) -> T:
         """Parses a request's body, and works on it."""
@@ -134,6 +155,14 @@ class Service:
             return None
         scope = (job.partition, None if shared else job.cache_key)
         return self._misses.explain(scope, job.prompt, choice.summary, arrival_s)
+
+
+async def _hang_up(connection: HTTPConnection) -> None:
+    """A WebSocket has its own reader, which cancels whatever waits for this."""
+    if isinstance(connection, Request):
+        await until_disconnect(connection.receive)
+    else:
+        await asyncio.Future()
 
 
 def _header_s(headers: Headers, name: str, default_s: float) -> float:

@@ -1,6 +1,7 @@
 """Reads the prompts that `--warm` names."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from firstword.serving.server.bodies import parse_body
 from firstword.serving.server.openai.chat import ChatRequest
 from firstword.serving.text.chat import Conversation
 from firstword.textfile import read_text
+
+_NOT_BLANK = re.compile(r"\S")
 
 
 def read_warm_file(path: Path) -> list[Conversation]:
@@ -31,9 +34,9 @@ def read_warm_file(path: Path) -> list[Conversation]:
 
 def _json_entries(path: Path, text: str) -> Iterator[Any]:
     decoder, at = json.JSONDecoder(), 0
-    while rest := text[at:].lstrip():
+    while start := _NOT_BLANK.search(text, at):
         try:
-            value, at = decoder.raw_decode(text, len(text) - len(rest))
+            value, at = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             raise FirstwordError(f"{path}, line {error.lineno}: not JSON ({error.msg}).") from None
         except RecursionError:

@@ -11,6 +11,7 @@ from firstword.serving.engine.account import ReplyAccount
 from firstword.serving.engine.core import EngineCore
 from firstword.serving.scheduling.cache import PrefixCache
 from firstword.serving.scheduling.cost import StepShape
+from firstword.serving.scheduling.planner import seats_of
 from firstword.serving.scheduling.policies import decode_shape
 from firstword.serving.scheduling.request import Request
 from firstword.serving.scheduling.routing import Offer, backlog_s
@@ -111,9 +112,9 @@ class SimulatedReplica:
 
     def _plain_decode_steps(self) -> int:
         """How many steps from now will decode one token of every task, and do nothing else."""
-        scheduler, settings = self.core.scheduler, self.core.scheduler.settings
+        scheduler = self.core.scheduler
         tasks, cache = scheduler.decoding, scheduler.cache
-        seats = min(settings.max_num_seqs, settings.step_tokens)
+        seats = seats_of(scheduler.settings)
         if self.core.speculator.enabled or not 0 < len(scheduler.tasks) == len(tasks) <= seats:
             return 0
         if self.core.prefetches or any(task.remaining > 1 for task in tasks):

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Protocol
 
 from starlette.responses import Response
@@ -32,11 +32,12 @@ def envelope(prefix: str, kind: str, model: str) -> Json:
 def respond(
     exchange: Exchange, options: ChoiceOptions, head: Json, writers: Sequence[Writer]
 ) -> Response:
-    def accounted(choices: list[Json]) -> Json:
+    def accounted(choices: Iterable[Json]) -> Json:
         return head | {"choices": choices, "usage": _usage(exchange), "timings": exchange.timings()}
 
     def describe() -> Json:
-        return accounted([_choice(c, writers[c.index].whole()) for c in exchange.choices])
+        # Each choice is built as it is serialized, so that they are never all in memory.
+        return accounted(_choice(c, writers[c.index].whole()) for c in exchange.choices)
 
     async def events() -> AsyncIterator[bytes]:
         with_usage = options.stream_options and options.stream_options.include_usage
