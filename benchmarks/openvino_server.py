@@ -18,6 +18,7 @@ from functools import partial
 import openvino
 import openvino_genai as genai
 from aiohttp import web
+from openvino_genai.py_openvino_genai import GenerationHandle
 
 CACHE_GB = 4  # As much as Firstword takes by default.
 
@@ -77,7 +78,7 @@ class OpenVinoServer:
         return web.json_response({"data": [{"id": "openvino"}]})
 
 
-def _publish(job: Job, handle: genai.GenerationHandle) -> bool:
+def _publish(job: Job, handle: GenerationHandle) -> bool:
     """Hands on a request's new tokens, and tells whether it goes on."""
     while handle.can_read():
         for output in handle.read().values():
