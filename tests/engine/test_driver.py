@@ -1,3 +1,4 @@
+import threading
 import time
 
 import pytest
@@ -95,3 +96,35 @@ def test_an_idle_engine_plans_nothing(plain, monkeypatch):
     monkeypatch.setattr(plain.scheduler, "plan", plans.append)
     time.sleep(0.2)
     assert len(plans) <= 1  # The one that found nothing to do.
+
+
+def test_a_fault_in_one_replys_parser_ends_only_that_reply(plain):
+    other = plain.start("Once", 20, ignore_eos=True)
+    broken = plain.start("Twice", 2000, ignore_eos=True)
+    broken.submission.outputs[0].parser.add = lambda *_, **__: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        broken.finish()
+    assert other.finish().summary.output_tokens == 20
+
+
+def test_a_fault_in_admission_reaches_its_caller(engine, monkeypatch):
+    running = engine()
+    monkeypatch.setattr(running.scheduler, "add", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        running.ask("Once", 1)
+
+
+def test_closing_ends_the_thread_even_while_it_reads_its_inbox(engine, monkeypatch):
+    driver, reading = engine().runtime.driver, threading.Event()
+
+    def settle_until_stopped():
+        reading.set()
+        while not driver.stopped or driver._inbox.empty():
+            time.sleep(0.001)
+
+    monkeypatch.setattr(driver.grammars, "settle", settle_until_stopped)
+    driver.configure(driver.stats.settings)
+    assert reading.wait(120)
+    (closing := threading.Thread(target=driver.close, daemon=True)).start()
+    closing.join(120)
+    assert not closing.is_alive()

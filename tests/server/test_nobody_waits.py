@@ -75,7 +75,7 @@ def test_others_are_answered_during_a_disk_restore(serve):
             restoring = ask(document)
             assert entered.wait(PATIENCE_S)
             served(get("/health"))
-            served(ask("Hello", cache_salt="nothing on disk"))
+            served(ask("Hello"))  # The start of its prompt is on disk too.
             assert not restoring.done()
         reply = served(restoring).json()
     assert cached(reply) > 100 and reply["choices"] == expected["choices"]

@@ -44,10 +44,9 @@ class DiskCache:
         self._failing = False
 
     def look_for(self, task: Task) -> None:
-        """A task whose next page is on disk is blocked until `restore` has brought what it can."""
+        """Queues a task whose next page is on disk. It is blocked only while its own pages load."""
         keys = self._keys(task, task.reusable)
         if self._stored(keys, task.page_table):
-            task.restoring = True
             self._wanted.append((task, keys))
 
     def restore(self) -> None:
@@ -56,8 +55,8 @@ class DiskCache:
             task, keys = self._wanted[0]
             sound = self._take_in(task, self._load) if self._load else True
             self._load = self._start_load(task, keys) if sound and not task.ended else None
+            task.restoring = self._load is not None
             if not self._load:
-                task.restoring = False
                 self._wanted.popleft()
 
     def keep(self, task: Task) -> None:

@@ -127,7 +127,8 @@ class Driver:
     def _sleep(self) -> None:
         if self._disk:
             self._disk.engine_idle.set()
-        self._inbox.get()()
+        if not self.stopped:  # Or `_read_inbox` may have taken the wake-up that came with the stop.
+            self._inbox.get()()
         if self._disk:
             self._disk.engine_idle.clear()
 
@@ -143,8 +144,11 @@ class Driver:
         replaced = self._core.replaced_by(submission.requests[0])
         try:
             submission.tasks = self._core.add(submission.requests, self._clock())
-        except Overloaded as error:
-            return self._fail(submission, error)
+        except Exception as error:
+            self._fail(submission, error)
+            if isinstance(error, Overloaded):
+                return None
+            raise
         self._cut_off(replaced, Finish.LENGTH)
         for task, output in zip(submission.tasks, submission.outputs, strict=True):
             self._running[task] = submission, output
@@ -164,7 +168,11 @@ class Driver:
     def _process(self, progress: Progress, now_s: float) -> None:
         task = progress.task
         if task in self._running and (progress.samples or progress.scores or progress.finish):
-            self._send(task, self._running[task][1].advance(progress, now_s))
+            output = self._running[task][1]
+            try:
+                self._send(task, output.advance(progress, now_s))
+            except Exception as error:  # A fault in parsing one reply ends only that reply.
+                self._send(task, Delta(index=output.index, error=error))
         elif progress.finish and self._disk:  # A prefetch.
             self._disk.keep(task)
 

@@ -34,8 +34,6 @@ class RequestLog:
             self._file.close()
 
     def _write(self, record: RequestRecord) -> None:
-        for subscriber in self.subscribers:
-            subscriber(record)
         try:
             if self._file:
                 self._file.write(record)
@@ -44,3 +42,5 @@ class RequestLog:
             if not self._failing:
                 logging.getLogger(__name__).warning("%s", error)
             self._failing = True
+        for subscriber in self.subscribers:
+            subscriber(record)
