@@ -35,8 +35,6 @@ class RequestLog:
             self._file.close()
 
     def _write(self, record: RequestRecord) -> None:
-        for subscriber in self.subscribers:
-            subscriber(record)
         try:
             if self._path and self._file:
                 if _identity(self._path) != self._identity:  # It was rotated, or deleted.
@@ -49,6 +47,8 @@ class RequestLog:
             if not self._failing:
                 logging.getLogger(__name__).warning("%s", error)
             self._failing = True
+        for subscriber in self.subscribers:
+            subscriber(record)
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
