@@ -1,4 +1,5 @@
 import json
+import re
 from itertools import pairwise
 
 import pytest
@@ -68,3 +69,61 @@ def test_a_reply_cut_short_keeps_what_it_has():
     assert read(Layout(reasoning=THINK, starts_in_reasoning=True), "So") == [(Kind.REASONING, "So")]
     assert read(Layout(TOOLS), HERMES.write("f", '{"a": 1}')[:-17]) == [("f", '{"a":')]
     assert read(Layout(TOOLS), HERMES.literals[0]) == []
+
+
+def spaced(text, space):
+    """With that white space around every piece of JSON's punctuation."""
+    return re.sub(r"\s*([{}:,])\s*", lambda found: space + found[1] + space, text).strip()
+
+
+@pytest.mark.parametrize("syntax", SYNTAXES)
+@pytest.mark.parametrize("space", ["", " ", "\n    ", "\r\n\t"])
+def test_a_call_is_read_with_any_white_space(syntax, space):
+    for opening in syntax.openings:
+        for way in syntax.ways_to_arguments:
+            call = spaced(f"{opening.trigger}{opening.to_name}f{way}{{}}{syntax.closing}", space)
+            for cuts in ((), range(200)):
+                ((name, arguments),) = read(Layout(TOOLS, syntax), space + call, cuts)
+                assert (name, json.loads(arguments)) == ("f", {})
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        '{"name": "Ann", "age": 3}',
+        '\n{\n  "name": "f",\n  "age": 3\n}',
+        '{"name": "f", "parameters": 7000000}',
+        '{"name": "f"}',
+        '{"name": null}',
+        '{"name": "f", "param',
+    ],
+)
+def test_an_answer_that_starts_like_a_llama_call_is_text(reply):
+    for cuts in ((), range(50)):
+        assert read(Layout(TOOLS, LLAMA_3), reply, cuts) == [(Kind.TEXT, reply)]
+
+
+def test_such_an_answer_is_held_back_only_while_it_may_be_a_call():
+    parser = ReplyParser(Layout(TOOLS, LLAMA_3))
+    assert parser.add('{"name": "') == []
+    assert [piece.text for piece in parser.add("A")] == ['{"name": "A']
+
+
+@pytest.mark.parametrize("syntax", SYNTAXES)
+def test_a_continued_call_comes_whole_wherever_it_was_left(syntax):
+    words = "I will look.\n" if syntax.after_text else ""
+    reply = words + syntax.write("f", arguments := r'{"a": "\"}"}')
+    for at in range(len(reply) + 1):
+        rest = words[at:].rstrip()
+        assert read(Layout(TOOLS, syntax, THINK, written=reply[:at]), reply[at:]) == [
+            *([(Kind.TEXT, rest)] if rest else []),
+            ("f", arguments),
+        ]
+
+
+@pytest.mark.parametrize("syntax", [HERMES, LLAMA_3])
+@pytest.mark.parametrize("reply", ["So \n <tool it is", '{"name": "Ann"}', "<tool_call>? No"])
+def test_written_text_is_not_given_again(syntax, reply):
+    for at in range(1, len(reply)):
+        told = read(Layout(TOOLS, syntax, THINK, written=reply[:at]), reply[at:])
+        assert told == [(Kind.TEXT, reply[at:])]

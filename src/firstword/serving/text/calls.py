@@ -1,12 +1,21 @@
 """How each family of models writes a tool call. The grammar and the parser both follow this."""
 
+import re
 from dataclasses import dataclass
+
+_WORD = re.compile(r'"[a-z]+"|<[^>]+>|\[[A-Z_]+\]|\S')
+
+
+def words_of(literal: str) -> list[str]:
+    """Its markers, keys and punctuation. White space between them changes nothing."""
+    return _WORD.findall(literal)
 
 
 @dataclass(frozen=True, slots=True)
 class Opening:
     trigger: str  # Once a reply has this, it is making a call.
     to_name: str
+    tentative: bool = False  # An answer can start so too: it is a call only once arguments begin.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -15,6 +24,7 @@ class CallSyntax:
 
     openings: tuple[Opening, ...]  # The first is the one that templates write.
     to_arguments: str
+    also_to_arguments: tuple[str, ...] = ()  # What models write in its place.
     to_next_name: str | None  # None if a reply holds one call at most.
     closing: str
     after_text: bool = True  # If not, a reply is either text or calls.
@@ -24,6 +34,10 @@ class CallSyntax:
     def literals(self) -> list[str]:
         openings = [opening.trigger + opening.to_name for opening in self.openings]
         return [*openings, self.to_arguments, self.to_next_name or "", self.closing]
+
+    @property
+    def ways_to_arguments(self) -> tuple[str, ...]:
+        return self.to_arguments, *self.also_to_arguments
 
     def write(self, name: str, arguments: str) -> str:
         return self.literals[0] + name + self.to_arguments + arguments + self.closing
@@ -37,11 +51,12 @@ HERMES = CallSyntax(
 )
 LLAMA_3 = CallSyntax(
     openings=(
-        Opening('{"name"', ': "'),
+        Opening('{"name"', ': "', tentative=True),
         Opening('{"type": "function"', ', "name": "'),
         Opening("<|python_tag|>", '{"name": "'),
     ),
     to_arguments='", "parameters": ',
+    also_to_arguments=('", "arguments": ',),
     to_next_name=None,
     closing="}",
     after_text=False,

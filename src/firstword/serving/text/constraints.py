@@ -62,12 +62,25 @@ class GrammarCompiler:
 
     def compile(self, layout: Layout, partition: str = "") -> GrammarMatcher:
         """A grammar is remembered within its partition, so that timing betrays it to no other."""
+        matcher = self._compiled(layout, partition)
+        constraints = layout.constraints
+        written = layout.written if constraints.is_free else layout.written.lstrip()
+        if written and not matcher.consume_tokens(self._tokenizer.tokenize_str(written)):
+            if constraints.must_call or any(schema.strict for schema in constraints.schemas):
+                raise InvalidRequest(
+                    "The message to continue does not start as the schema or the tools require.",
+                    param="messages",
+                )
+            matcher = self._remembered("start: /(?s:.*)/", partition).deep_copy()
+        return GrammarMatcher(matcher, self._end_tokens)
+
+    def _compiled(self, layout: Layout, partition: str) -> "LLMatcher":
         matcher = self._remembered(write_grammar(layout), partition)
         if matcher.is_error():
             matcher = self._remembered(write_grammar(layout, patterns=False), partition)
         if matcher.is_error():
             raise _refusal(matcher)
-        return GrammarMatcher(matcher.deep_copy(), self._end_tokens)
+        return matcher.deep_copy()
 
     def _compile(self, grammar: str, _partition: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits

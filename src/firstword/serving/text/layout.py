@@ -22,6 +22,15 @@ class OutputConstraints:
     must_call: bool = False
     one_call: bool = False
 
+    @property
+    def is_free(self) -> bool:
+        """Whether the reply may be plain text."""
+        return self.answer is None and not self.must_call
+
+    @property
+    def schemas(self) -> list[Schema]:
+        return [*([self.answer] if self.answer else ()), *(self.functions or {}).values()]
+
 
 @dataclass(frozen=True, slots=True)
 class ReasoningMarkers:
@@ -51,6 +60,12 @@ class Layout:
     @property
     def needs_grammar(self) -> bool:
         return self.constraints.answer is not None or self.constraints.functions is not None
+
+    @property
+    def any_spacing(self) -> bool:
+        """Whether JSON can have begun before the grammar had a say in its white space."""
+        unforced = not self.constraints.must_call and any(o.tentative for o in self.openings)
+        return unforced or bool(self.written)
 
     @property
     def openings(self) -> Sequence[Opening]:

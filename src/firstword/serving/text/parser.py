@@ -2,14 +2,17 @@
 
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from firstword.serving.text.calls import Opening, words_of
 from firstword.serving.text.layout import Layout
 from firstword.serving.text.stops import start_of_possible
 
-BLANKS = " \n"
+BLANKS = " \t\r\n"
+_SPACE = f"[{BLANKS}]*"
+_STRING_OR_SPACE = re.compile(f'("[^"]*"?)|[{BLANKS}]+')
 _STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
 
 
@@ -51,87 +54,102 @@ class Piece:
 
 
 class ReplyParser:
-    """Its parts are the same however the text was cut. It trusts the grammar to keep calls whole.
+    """Its parts are the same however the text was cut.
 
     Each state takes what it can from the pending text, and either waits for more or moves on.
+    What the caller has written is read first: its calls are given whole, and its text is not.
     """
 
     def __init__(self, layout: Layout) -> None:
         self.parts = Parts()
         self.layout, self._syntax = layout, layout.syntax
-        self._openings = layout.openings if layout.constraints.functions else ()
-        self._pending, self._ended = "", False
+        self._functions = layout.constraints.functions or {}
+        self._openings = layout.openings if self._functions else ()
+        self._pending, self._ended = layout.written, False
+        self._generated = 0  # Characters. Any pending before the last so many were written.
         self._pieces: list[Piece] = []
-        self._before_name = ""
+        self._opening = self._syntax.openings[0]  # Of the call that is being read.
         self._depth, self._in_string = 0, False
         self._state: Callable[[], None] = self._start
         if layout.starts_in_reasoning:
-            self._state = self._reasoning
+            self._state = self._before_reasoning
+        if layout.written:
+            self._run()
 
     @property
     def thinking(self) -> bool:
-        return self._state == self._reasoning
+        return self._state in (self._before_reasoning, self._reasoning)
 
     def add(self, text: str, *, last: bool = False) -> list[Piece]:
         self._pending += text
-        self._ended, self._pieces, state = last, [], None
+        self._generated += len(text)
+        self._ended = last
+        self._run()
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def _run(self) -> None:
+        state = None
         while state != self._state:
             state = self._state
             state()
-        return self._pieces
 
     def _start(self) -> None:
         markers = self.layout.reasoning
         if markers and self._pending.startswith(markers.opening):
-            self._take(len(markers.opening))
-            self._state = self._reasoning
+            self._skip(len(markers.opening))
+            self._state = self._before_reasoning
         elif not markers or self._ended or not markers.opening.startswith(self._pending):
             self._state = self._answer
+
+    def _before_reasoning(self) -> None:
+        self._skip_blanks(then=self._reasoning)
 
     def _reasoning(self) -> None:
         assert self.layout.reasoning
         closing = self.layout.reasoning.closing
-        if not self.parts:
-            self._pending = self._pending.lstrip(BLANKS)
         if self._give_until(Kind.REASONING, closing):
-            self._take(len(closing))
-            self._state = self._after_reasoning
+            self._skip(len(closing))
+            self._state = self._before_answer
 
-    def _after_reasoning(self) -> None:
-        self._pending = self._pending.lstrip(BLANKS)
-        if self._pending:
-            self._state = self._answer
+    def _before_answer(self) -> None:
+        self._skip_blanks(then=self._answer)
 
     def _answer(self) -> None:
-        begun = self._pending.lstrip(BLANKS)
         for opening in self._openings:
-            if begun.startswith(opening.trigger):
-                self._before_name, self._state = opening.trigger + opening.to_name, self._to_name
+            if self._match(opening.trigger):
+                self._opening, self._state = opening, self._name
                 return
-        if not any(opening.trigger.startswith(begun) for opening in self._openings):
+        if not self._may_become(opening.trigger for opening in self._openings):
             may_call = self._openings and self.layout.calls_after_text
             self._state = self._text_or_call if may_call else self._text
         elif self._ended and not self.layout.constraints.must_call:
             self._state = self._text
 
     def _text(self) -> None:
-        self._give(Kind.TEXT, self._take(len(self._pending)))
+        self._give(Kind.TEXT, len(self._pending))
 
     def _text_or_call(self) -> None:
         if self._give_until(Kind.TEXT, self._openings[0].trigger):
             self._state = self._answer
 
-    def _to_name(self) -> None:
-        if self._before_name and self._before_name in self._pending:
-            self._pending = self._pending.partition(self._before_name)[2]
-            self._state = self._name
-
     def _name(self) -> None:
-        name, found, rest = self._pending.partition(self._syntax.to_arguments)
-        if found:
-            self.parts.append(Part(Kind.CALL, len(self.parts), name))
+        opening, ways = self._opening, self._syntax.ways_to_arguments
+        before, brace = opening.trigger + opening.to_name, "{" if opening.tentative else ""
+        after = "|".join(map(_spaced, ways))
+        found = self._match(before, f'([^"]*?)(?:{after})(?={_SPACE}{re.escape(brace)})')
+        if found and found[1] in self._functions:
+            self.parts.append(Part(Kind.CALL, len(self.parts), found[1]))
             self._pieces.append(Piece(self.parts[-1], "", opens=True))
-            self._pending, self._state = rest, self._arguments
+            self._skip(found.end())
+            self._state = self._before_arguments
+            return
+        heads = (before + name + way + brace for name in self._functions for way in ways)
+        if not self._may_become(heads) or (self._ended and opening.tentative):
+            self._state = self._text
+
+    def _before_arguments(self) -> None:
+        self._skip_blanks(then=self._arguments)
 
     def _arguments(self) -> None:
         end = len(self._pending)
@@ -140,31 +158,64 @@ class ReplyParser:
                 end = found.start()
             elif found[0] == '"':
                 self._in_string = not self._in_string
-            elif not self._in_string:
+            elif not self._in_string and found[0] in "{}":
                 self._depth += 1 if found[0] == "{" else -1
-                if not self._depth:
-                    end, self._state = found.end(), self._to_name
-                    self._before_name = self._syntax.to_next_name or ""
+                if self._depth <= 0:
+                    end, self._depth, self._state = found.end(), 0, self._after_call
                     break
-        self._give(Kind.CALL, self._take(end))
+        self._give(Kind.CALL, end)
+
+    def _after_call(self) -> None:
+        to_next_name, closing = self._syntax.to_next_name, self._syntax.closing
+        if to_next_name and self._match(to_next_name):
+            self._opening, self._state = Opening(to_next_name, ""), self._name
+        elif not self._may_become([to_next_name or closing, closing]):
+            self._skip(found.end() if (found := self._match(closing)) else 0)
+            self._state = self._before_answer
+
+    def _match(self, literal: str, then: str = "") -> re.Match[str] | None:
+        """At the start of the pending text, with any white space. `then` is a pattern."""
+        return re.match(_SPACE + _spaced(literal) + then, self._pending)
+
+    def _may_become(self, literals: Iterable[str]) -> bool:
+        """Whether the pending text is the start of one of these, but for white space."""
+        begun = _squeezed(self._pending)
+        return any(_squeezed(literal).startswith(begun) for literal in literals)
 
     def _give_until(self, kind: Kind, marker: str) -> bool:
         """Says whether the marker has come. Blanks before it are left out, so they must wait."""
-        if (at := self._pending.find(marker)) >= 0:
-            self._give(kind, self._take(at).rstrip(BLANKS))
-            return True
-        certain = self._pending[: start_of_possible(marker, self._pending)].rstrip(BLANKS)
-        self._give(kind, self._take(len(self._pending if self._ended else certain)))
-        return False
+        at = self._pending.find(marker)
+        end = at if at >= 0 else start_of_possible(marker, self._pending)
+        certain = self._pending if self._ended and at < 0 else self._pending[:end].rstrip(BLANKS)
+        self._give(kind, len(certain))
+        if at >= 0:
+            self._skip(at - len(certain))
+        return at >= 0
 
-    def _take(self, count: int) -> str:
-        taken, self._pending = self._pending[:count], self._pending[count:]
-        return taken
+    def _skip(self, count: int) -> None:
+        self._pending = self._pending[count:]
 
-    def _give(self, kind: Kind, text: str) -> None:
+    def _skip_blanks(self, then: Callable[[], None]) -> None:
+        self._pending = self._pending.lstrip(BLANKS)
+        if self._pending:
+            self._state = then
+
+    def _give(self, kind: Kind, count: int) -> None:
+        written = 0 if kind is Kind.CALL else max(0, len(self._pending) - self._generated)
+        text = self._pending[written:count]
+        self._skip(count)
         if not text:
             return
         if opens := not self.parts or self.parts[-1].kind is not kind:
             self.parts.append(Part(kind, len(self.parts)))
         self.parts[-1].text += text
         self._pieces.append(Piece(self.parts[-1], text, opens))
+
+
+def _spaced(literal: str) -> str:
+    return _SPACE.join(map(re.escape, words_of(literal)))
+
+
+def _squeezed(text: str) -> str:
+    """Without the white space that is outside strings."""
+    return _STRING_OR_SPACE.sub(r"\1", text)
