@@ -1,11 +1,13 @@
 """Whatever the engine is stuck in, the server goes on serving."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import pytest
 from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect, Request
 from starlette.routing import Mount
 from starlette.testclient import TestClient
 
@@ -14,6 +16,7 @@ from firstword.serving.backends.cpu.backend import CpuBackend
 from firstword.serving.server.access import Access
 from firstword.serving.server.app import create_app
 from firstword.serving.server.service import Service
+from firstword.serving.text import cancellation
 from firstword.serving.text.constraints import GrammarCompiler, GrammarMatcher
 from firstword.settings import Settings
 from tests.server.watching import cached, prose, turn
@@ -103,3 +106,29 @@ def test_the_event_loop_is_free_during_a_step(serve):
             served(get("/health"))
             served(get("/metrics"))
         served(first), served(second)
+
+
+def test_work_on_a_body_stops_when_its_client_has_gone(small_model):
+    started, stopped = threading.Event(), threading.Event()
+
+    def endless():
+        started.set()
+        with suppress(cancellation.Cancelled):
+            while True:
+                cancellation.check()
+        stopped.set()
+
+    async def hang_up():
+        await asyncio.to_thread(started.wait, PATIENCE_S)
+        return {"type": "http.disconnect"}
+
+    async def abandon_two(service):
+        request = Request({"type": "http"}, hang_up)
+        works = (service.work(request, 10**6, work) for work in (endless, endless))
+        ends = await asyncio.gather(*works, return_exceptions=True)
+        assert [type(end) for end in ends] == [ClientDisconnect] * 2
+        assert await service.work(Request({"type": "http"}, asyncio.Future), 10**6, int) == 0
+
+    with closing(build_runtime(Settings(model=small_model))) as runtime:
+        asyncio.run(abandon_two(Service(runtime, None, hint_across_callers=True)))
+    assert stopped.is_set()
