@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from firstword import machine
-from firstword.records.record import Outcome, read_records
+from firstword.records.record import Outcome, RequestRecord, read_entries
 from tests.server.conftest import start_server  # noqa: F401
 from tests.server.watching import prose, turn, wait_until
 from tests.server.wire import (
@@ -147,7 +147,7 @@ def test_the_metrics_the_log_and_the_live_page_cover_both_replicas(fleet, log):
 
 
 def records(log):
-    return list(read_records(log)) if log.stat().st_size else []
+    return list(read_entries(log, [RequestRecord])) if log.stat().st_size else []
 
 
 @pytest.mark.parametrize("stream", [False, True])

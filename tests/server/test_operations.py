@@ -9,7 +9,7 @@ from urllib.request import Request, urlopen
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from firstword.records.record import Outcome, read_records
+from firstword.records.record import Outcome, RequestRecord, read_entries
 from tests.server.watching import (
     ask,
     cached,
@@ -81,7 +81,7 @@ def test_overload_is_a_429_and_the_log_has_it_all_but_the_text(start_server, tmp
                 assert response.status == 429
                 assert int(response.headers["Retry-After"]) >= 1
         wait_until_idle(server)
-    first, second, *others = read_records(log)
+    first, second, *others = read_entries(log, [RequestRecord])
     assert [record.outcome for record in others] == [Outcome.REJECTED, Outcome.CANCELLED]
     assert second.tokens.cached > 100
     assert second.timings.ttft_ms == second.latency.ttft_ms

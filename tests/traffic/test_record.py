@@ -3,13 +3,13 @@ from pathlib import Path
 import pytest
 
 from firstword.errors import FirstwordError
-from firstword.records.record import Outcome, Prefix, RecordWriter, read_records
+from firstword.records.record import Outcome, Prefix, RecordWriter, RequestRecord, read_entries
 
 LOG = Path(__file__).parent / "fixtures" / "request_log_v1.jsonl"
 
 
 def test_a_version_1_log_reads_and_writes_back_byte_for_byte(tmp_path):
-    first, rejected, _ = records = list(read_records(LOG))
+    first, rejected, _ = records = list(read_entries(LOG, [RequestRecord]))
     assert (first.tokens.prompt, first.timings.prefill_ms) == (70, 60.0)
     assert rejected.outcome is Outcome.REJECTED
     with RecordWriter(copy := tmp_path / "log.jsonl") as writer:
@@ -20,7 +20,7 @@ def test_a_version_1_log_reads_and_writes_back_byte_for_byte(tmp_path):
 
 def test_a_last_line_cut_short_costs_only_itself(tmp_path):
     (path := tmp_path / "log.jsonl").write_bytes(LOG.read_bytes()[:-30])
-    assert len(list(read_records(path))) == 2
+    assert len(list(read_entries(path, [RequestRecord]))) == 2
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_a_last_line_cut_short_costs_only_itself(tmp_path):
 def test_a_bad_line_is_named_with_its_cause(tmp_path, old, new, cause):
     (path := tmp_path / "log.jsonl").write_text(LOG.read_text().replace(old, new))
     with pytest.raises(FirstwordError, match=cause):
-        list(read_records(path))
+        list(read_entries(path, [RequestRecord]))
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,9 @@ def test_a_bad_line_is_named_with_its_cause(tmp_path, old, new, cause):
 def test_whole_floats_nulls_and_unknown_keys_change_nothing(tmp_path, old, new):
     (path := tmp_path / "log.jsonl").write_text(LOG.read_text().replace(old, new))
     assert new in path.read_text()
-    assert repr(list(read_records(path))) == repr(list(read_records(LOG)))
+    assert repr(list(read_entries(path, [RequestRecord]))) == repr(
+        list(read_entries(LOG, [RequestRecord]))
+    )
 
 
 def test_prefix_hashes_agree_exactly_as_far_as_prompts_and_salts_do():

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from firstword.cli import advising, measuring
-from firstword.cli.advising import parsed
-from firstword.cli.measuring import option
+from firstword.cli import measuring, shared
+from firstword.cli.shared import option, parsed
 from firstword.errors import FirstwordError
 from firstword.settings import DEFAULT_MODEL, Settings
-from firstword.tools.explain.figures import parse_number, parse_share
+from firstword.tools.bench.figures import parse_number, parse_share
 
 if TYPE_CHECKING:
     from firstword.tools.explain.audit.accounts import Pricing
@@ -30,8 +29,8 @@ def audit(
         Path, typer.Argument(help="OpenAI requests, ShareGPT, CSV, or one prompt to a line.")
     ],
     model: Annotated[str, typer.Option(help="Whose tokenizer and config to use.")] = DEFAULT_MODEL,
-    hardware: advising.HardwareName = None,
-    precision: advising.PrecisionName = None,
+    hardware: shared.HardwareName = None,
+    precision: shared.PrecisionName = None,
     prefill_rate: Annotated[
         str | None, typer.Option(metavar="N", help="Tokens read a second, in place of --hardware.")
     ] = None,
@@ -49,7 +48,7 @@ def audit(
     out: Annotated[
         Path | None, option(_COMPRESSION, "Default: NAME.compressed.jsonl, beside it.", "FILE")
     ] = None,
-    as_json: advising.AsJson = False,
+    as_json: shared.JsonForWords = False,
 ) -> None:
     """Show what each part of your prompts costs, and what defeats the prefix cache."""
     from firstword.tools.bench.output.terminal import open_console
@@ -64,23 +63,25 @@ def audit(
         raise FirstwordError("--keep must be more than 0.")
     file = read_prompt_file(prompts, skip_bad_rows=skip_bad_rows)
     out = out or prompts.with_name(f"{prompts.stem}.compressed.jsonl")
-    if compress:
-        _check_outputs(prompts, out)
+    diff = _checked_diff_path(prompts, out) if compress else None
     pricing, basis = _pricing(model, hardware, precision, prefill_rate, prices)
     tokenizer = read_tokenizer(model)
     found = Auditor(file.requests, tokenizer, pricing).audit()
     document, notes = asdict(found), [f"Tokens are those of {model}.", basis, *file.notes]
     if not as_json:
         report.print_audit(open_console(), found, pricing, notes, hint=not compress)
-    if compress:
-        _write(_compressed(file.rows, share, scorer), out)
+    if diff:
+        shorter = _compressed(file.rows, share, scorer)
+        lines = "".join(f"{json.dumps(row, ensure_ascii=False)}\n" for row in shorter.rows)
+        shared.write_text(out, lines, errors="backslashreplace")
+        shared.write_text(diff, shorter.diff, errors="backslashreplace")
         written = read_prompt_file(out, skip_bad_rows=skip_bad_rows).requests
         after = Auditor(written, tokenizer, pricing).total()
-        document["compressed"] = asdict(after) | {"file": str(out), "diff": str(_diff_path(out))}
+        document["compressed"] = asdict(after) | {"file": str(out), "diff": str(diff)}
         if not as_json:
-            report.print_saving(open_console(), found.total, after, out, _diff_path(out))
+            report.print_saving(open_console(), found.total, after, out, diff)
     if as_json:
-        advising.print_json(document | {"notes": notes})
+        shared.print_json(document | {"notes": notes})
 
 
 def _pricing(
@@ -88,19 +89,14 @@ def _pricing(
 ) -> tuple["Pricing", str]:
     """The pricing, and a sentence that says where its times come from."""
     from firstword.tools.explain.audit.accounts import Pricing
-    from firstword.tools.explain.local_hardware import choose_hardware
-    from firstword.tools.explain.model_files import read_config
-    from firstword.tools.explain.roofline import Roofline
-    from firstword.tools.explain.shape import ModelShape
+    from firstword.tools.explain.local_hardware import roofline_of
 
     listed = parsed("--prices", measuring.parse_prices, prices)
     money = listed.input, listed.input if listed.cached is None else listed.cached
     if rate is None:
-        shape = ModelShape.of(read_config(model))
-        machine = choose_hardware(hardware or "here", shape, precision)
-        kind = "measured on" if machine.measured else "lower bounds for"
-        pricing = Pricing(Roofline(shape, machine).prefill_ms, *money)
-        return pricing, f"Times are {kind} {machine.title}."
+        roofline = roofline_of(model, hardware, precision)
+        kind = "measured on" if roofline.hardware.measured else "lower bounds for"
+        return Pricing(roofline.prefill_ms, *money), f"Times are {kind} {roofline.hardware.title}."
     if hardware or precision:
         raise FirstwordError("Give --prefill-rate or --hardware and --precision, not both.")
     if not (tokens_per_s := parsed("--prefill-rate", parse_number, rate)):
@@ -127,20 +123,11 @@ def _compressed(rows: list["Json"], keep: float, scorer: str) -> "Compressed":
         return compress(rows, keep, partial(surprise, runtime), partial(progress.advance, task))
 
 
-def _diff_path(out: Path) -> Path:
-    return out.with_suffix(".diff")
-
-
-def _check_outputs(prompts: Path, out: Path) -> None:
+def _checked_diff_path(prompts: Path, out: Path) -> Path:
     if out.suffix.lower() != ".jsonl":
         raise FirstwordError("--out is written as JSON Lines. End its name in .jsonl.")
-    measuring.check_outputs([out, _diff_path(out)], [prompts])
-    for path in (out, _diff_path(out)):
+    shared.check_outputs([out, diff := out.with_suffix(".diff")], [prompts])
+    for path in (out, diff):
         if path.exists() and path.samefile(prompts):
             raise FirstwordError(f"{path} is a link to {prompts}, which would be overwritten.")
-
-
-def _write(compressed: "Compressed", out: Path) -> None:
-    lines = "".join(f"{json.dumps(row, ensure_ascii=False)}\n" for row in compressed.rows)
-    for path, text in ((out, lines), (_diff_path(out), compressed.diff)):
-        measuring.write_text(path, text, errors="backslashreplace")
+    return diff

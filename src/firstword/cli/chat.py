@@ -1,8 +1,8 @@
 """firstword chat"""
 
 import re
+from collections.abc import Generator
 from contextlib import closing
-from functools import partial
 from typing import Annotated
 
 import typer
@@ -26,7 +26,7 @@ def chat(
     **flags: object,
 ) -> None:
     """Talk to a model, and see each reply's first token and pace."""
-    from firstword.tools.chat.session import converse
+    from firstword.tools.chat.session import Counts, Messages, converse
 
     if _URL.match(model):
         from firstword.tools.chat.remote import Remote
@@ -34,10 +34,16 @@ def chat(
         converse(Remote(model, api_key).answer, system)
         return
 
+    from firstword.api import start_stream
     from firstword.cli.loading import load_with_progress
-    from firstword.tools.chat.local import answer
+
+    def answer(messages: Messages) -> Generator[str | Counts, None, None]:
+        with closing(start_stream(runtime, messages, {})) as stream:
+            yield from stream
+            reply = stream.result()
+        yield Counts(reply.prompt_tokens, reply.cached_tokens, reply.output_tokens)
 
     runtime = load_with_progress(settings_in(None, model=model, **flags))
     typer.secho(f"{model}: {runtime.description}", dim=True, err=True)
     with closing(runtime):
-        converse(partial(answer, runtime), system)
+        converse(answer, system)

@@ -5,13 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from firstword.cli import advising
-from firstword.cli.advising import duration_ms, parsed
-from firstword.cli.measuring import option
+from firstword.cli import shared
+from firstword.cli.shared import OptionGroup, field, option, parsed
 from firstword.errors import FirstwordError
-from firstword.tools.explain.figures import amount, duration, parse_number, parse_share
+from firstword.tools.bench.figures import amount, duration, parse_number, parse_share
 from firstword.tools.explain.timeline import Timeline
-from firstword.units import format_size
+from firstword.units import format_size, parse_duration_ms
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -29,7 +28,17 @@ _SPANS = {
 }
 
 
+class _DerivedOptions(OptionGroup):
+    prompt_tokens: int | None = field(_DERIVED, "Default: 1000.", "N", min=1, max=_MOST)
+    batch: int | None = field(_DERIVED, "Replies that stream at once.", "N", min=1, max=_MOST)
+    devices: int | None = field(_DERIVED, "That share the model.", "N", min=1, max=4096)
+    acceptance: str | None = field(_DERIVED, "Of drafted tokens. Default: 60%.", "SHARE")
+    hourly_price: str | None = field(_DERIVED, "Of one device. Default: 1.", "PRICE")
+
+
+@shared.with_groups()
 def estimate(
+    *,
     model: Annotated[
         str | None,
         typer.Argument(help="A name on the hub, a folder, a config.json or a GGUF file."),
@@ -39,66 +48,42 @@ def estimate(
     output_tokens: Annotated[int, typer.Option(min=1, max=_MOST, metavar="N")] = 256,
     prefill: Annotated[str | None, option(_GIVEN, "To read the whole prompt.", "TIME")] = None,
     step: Annotated[str | None, option(_GIVEN, "For each token, the first too.", "TIME")] = None,
-    hardware: advising.HardwareName = None,
-    precision: advising.PrecisionName = None,
-    prompt_tokens: Annotated[
-        int | None, option(_DERIVED, "Default: 1000.", "N", min=1, max=_MOST)
-    ] = None,
-    batch: Annotated[
-        int | None, option(_DERIVED, "Replies that stream at once.", "N", min=1, max=_MOST)
-    ] = None,
-    devices: Annotated[
-        int | None, option(_DERIVED, "That share the model.", "N", min=1, max=4096)
-    ] = None,
-    acceptance: Annotated[
-        str | None, option(_DERIVED, "Of drafted tokens. Default: 60%.", "SHARE")
-    ] = None,
-    hourly_price: Annotated[
-        str | None, option(_DERIVED, "Of one device. Default: 1.", "PRICE")
-    ] = None,
-    as_json: advising.AsJson = False,
+    hardware: shared.HardwareName = None,
+    precision: shared.PrecisionName = None,
+    derived: _DerivedOptions,
+    as_json: shared.JsonForWords = False,
 ) -> None:
     """Work out when the first and the last token come, from times or from a model's config."""
-    queue_ms, share = duration_ms("--queue", queue), parsed("--cached", parse_share, cached)
+    queue_ms, share = (
+        parsed("--queue", parse_duration_ms, queue),
+        parsed("--cached", parse_share, cached),
+    )
     if model is None:
-        _refuse(
-            "needs a MODEL",
-            hardware=hardware,
-            precision=precision,
-            prompt_tokens=prompt_tokens,
-            batch=batch,
-            devices=devices,
-            acceptance=acceptance,
-            hourly_price=hourly_price,
-        )
-        prefill_ms = duration_ms("--prefill", "0s" if prefill is None else prefill)
+        _refuse("needs a MODEL", hardware=hardware, precision=precision, **vars(derived))
+        prefill_ms = parsed("--prefill", parse_duration_ms, "0s" if prefill is None else prefill)
         if step is None:
             raise FirstwordError(
                 "Give a MODEL, or times: --queue 0.8s --prefill 0.12s --step 49ms."
             )
-        step_ms = duration_ms("--step", step)
+        step_ms = parsed("--step", parse_duration_ms, step)
         _show(Timeline.given(queue_ms, prefill_ms, step_ms, output_tokens, share), None, as_json)
         return
 
     from firstword.tools.explain.forecast import Forecast, Scenario
-    from firstword.tools.explain.local_hardware import choose_hardware
-    from firstword.tools.explain.model_files import read_config
-    from firstword.tools.explain.roofline import Roofline
-    from firstword.tools.explain.shape import ModelShape
+    from firstword.tools.explain.local_hardware import roofline_of
 
     _refuse("has no use with a MODEL, from which it is derived", prefill=prefill, step=step)
+    price = (derived.hourly_price or "1").strip("$€£")
     scenario = Scenario(
-        prompt_tokens=prompt_tokens or 1000,
+        prompt_tokens=derived.prompt_tokens or 1000,
         output_tokens=output_tokens,
-        batch=batch or 1,
+        batch=derived.batch or 1,
         cached=share,
         queue_ms=queue_ms,
-        acceptance=parsed("--acceptance", parse_share, acceptance or "60%"),
-        hourly_price=parsed("--hourly-price", parse_number, (hourly_price or "1").strip("$€£")),
+        acceptance=parsed("--acceptance", parse_share, derived.acceptance or "60%"),
+        hourly_price=parsed("--hourly-price", parse_number, price),
     )
-    shape = ModelShape.of(read_config(model))
-    machine = choose_hardware(hardware or "here", shape, precision, devices or 1)
-    forecast = Forecast(Roofline(shape, machine), scenario)
+    forecast = Forecast(roofline_of(model, hardware, precision, derived.devices or 1), scenario)
     _show(forecast.timeline, forecast, as_json)
 
 
@@ -114,7 +99,7 @@ def _show(timeline: Timeline, forecast: "Forecast | None", as_json: bool) -> Non
     from firstword.tools.bench.output.terminal import open_console, plain, print_line
 
     if as_json:
-        advising.print_json((forecast or timeline).as_json())
+        shared.print_json((forecast or timeline).as_json())
         return
     console = open_console()
     if not forecast:

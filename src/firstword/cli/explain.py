@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from firstword.cli import advising, measuring
-from firstword.tools.explain.figures import duration
+from firstword.cli import measuring, shared
+from firstword.tools.bench.figures import duration
 
 if TYPE_CHECKING:
     from firstword.records.summary import Target
@@ -31,9 +31,9 @@ _PHASES = {
 
 def explain(
     file: Annotated[Path, typer.Argument(help="A request log, or the records of `bench`.")],
-    ttft: measuring.Ttft = None,
-    tpot: measuring.Tpot = None,
-    as_json: advising.AsJson = False,
+    ttft: shared.Ttft = None,
+    tpot: shared.Tpot = None,
+    as_json: shared.JsonForWords = False,
 ) -> None:
     """Say where the time to first token went, and what would help most."""
     from firstword.tools.bench.output.terminal import open_console, plain
@@ -41,7 +41,7 @@ def explain(
 
     runs = [run for run in measuring.read_results([file], ttft, tpot).runs if run.records]
     if as_json:
-        advising.print_json({"runs": [asdict(diagnose(run)) for run in runs]})
+        shared.print_json({"runs": [asdict(diagnose(run)) for run in runs]})
         return
     console = open_console()
     for run in runs:

@@ -1,99 +1,181 @@
-"""Options and steps that `bench`, `probe` and `report` share."""
+"""The groups of options with which `bench` and its relatives state a load test and its report."""
 
-import json
-import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from firstword.cli.shared import (
+    OptionGroup,
+    check_outputs,
+    field,
+    option,
+    print_json,
+    switch,
+    write_text,
+)
 from firstword.errors import FirstwordError
-from firstword.settings import Settings
-from firstword.units import parse_duration_ms
+from firstword.tools.bench.figures import parse_number, parse_share
+from firstword.units import parse_duration_ms, parse_duration_s
 
 if TYPE_CHECKING:
-    from firstword.bench import Endpoint, Prices, Results, Target
+    from firstword.bench import Endpoint, Load, Prices, Results, Target, Traffic
     from firstword.tools.simulator.plans import FleetEstimate
 
-CHECK_FAILED_STATUS = 3
-INTERRUPTED_STATUS = 130
+Texts = list[str] | None  # Of an option that may be repeated.
+Share = Annotated[str, option("Target", "To be on target at capacity.", "SHARE")]
 
 
-def option(panel: str, help: str, metavar: str | None = None, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=panel, **more)
+class EndpointOptions(OptionGroup):
+    urls: Texts = typer.Argument(
+        None, metavar="URL...", help="With or without /v1. Or a TOML file of endpoints."
+    )
+    model: Texts = field("Endpoints", "Once for all, or once for each. Found if left out.", "NAME")
+    api: Texts = field("Endpoints", "chat, completions, responses or messages.", "NAME")
+    key_env: Texts = field("Endpoints", "The environment variable that holds the key.", "NAME")
+    header: Texts = field("Endpoints", "Sent to all. Repeatable.", "NAME:VALUE")
+    prices: Texts = field("Endpoints", "For a million tokens.", "INPUT/CACHED/OUTPUT")
+    tokenizer: Texts = field("Endpoints", "Cut prompts with it, not by calibration.", "NAME|PATH")
 
+    def read(self) -> list["Endpoint"]:
+        """A flag is given once for all endpoints or once for each, and outranks a file."""
+        from firstword.bench import Endpoint
+        from firstword.tools.bench.endpoint_file import read_endpoints
 
-Urls = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="URL...", help="With or without /v1. Or a TOML file of endpoints."),
-]
-Models = Annotated[
-    list[str] | None,
-    option("Endpoints", "Once for all, or once for each. Found if left out.", "NAME"),
-]
-Apis = Annotated[
-    list[str] | None, option("Endpoints", "chat, completions, responses or messages.", "NAME")
-]
-KeyVariables = Annotated[
-    list[str] | None, option("Endpoints", "The environment variable that holds the key.", "NAME")
-]
-Headers = Annotated[list[str] | None, option("Endpoints", "Sent to all. Repeatable.", "NAME:VALUE")]
-PriceLists = Annotated[
-    list[str] | None, option("Endpoints", "For a million tokens.", "INPUT/CACHED/OUTPUT")
-]
-Tokenizers = Annotated[
-    list[str] | None, option("Endpoints", "Cut prompts with it, not by calibration.", "NAME|PATH")
-]
-_TTFT, _TPOT = (f"Default: {1000 * time_s:g}ms." for time_s in (Settings.ttft_s, Settings.tpot_s))
-Ttft = Annotated[str | None, option("Target", f"For the first token. {_TTFT}", "TIME")]
-Tpot = Annotated[str | None, option("Target", f"For each later token. {_TPOT}", "TIME")]
-Requirements = Annotated[
-    list[str] | None, option("Target", "Exit with 3 unless, say, 'ttft.p95<600ms'.", "RULE")
-]
-Baseline = Annotated[
-    Path | None, option("Target", "Exit with 3 if worse than these earlier records.", "FILE")
-]
-Tolerance = Annotated[str, option("Target", "How much worse than the baseline passes.", "SHARE")]
-HtmlFile = Annotated[Path | None, option("Output", "Write a self-contained report.", "FILE")]
-CsvFile = Annotated[Path | None, option("Output", "Write a row for each run.", "FILE")]
-AsJson = Annotated[bool, option("Output", "Print JSON in place of the table.", None, "--json")]
-
-
-def read_endpoints(
-    urls: list[str] | None,
-    headers: list[str] | None,
-    prices: list[str] | None,
-    **settings: list[str] | None,
-) -> list["Endpoint"]:
-    """A flag is given once for all endpoints or once for each, and outranks a file."""
-    from firstword.bench import Endpoint
-    from firstword.tools.bench import endpoint_file
-
-    endpoints: list[Endpoint] = []
-    for url in urls or ():
-        is_file = "://" not in url and url.lower().endswith(".toml")
-        endpoints += endpoint_file.read_endpoints(Path(url)) if is_file else [Endpoint(url)]
-    if not endpoints:
-        raise FirstwordError("Give a URL, such as http://localhost:8000, or a TOML file of them.")
-    given: dict[str, Any] = {**settings, "prices": [parse_prices(text) for text in prices or ()]}
-    for name, values in given.items():
-        if values and len(values) not in (1, len(endpoints)):
+        endpoints: list[Endpoint] = []
+        for url in self.urls or ():
+            is_file = "://" not in url and url.lower().endswith(".toml")
+            endpoints += read_endpoints(Path(url)) if is_file else [Endpoint(url)]
+        if not endpoints:
             raise FirstwordError(
-                f"Give --{name.replace('_', '-')} once, or once for each endpoint."
+                "Give a URL, such as http://localhost:8000, or a TOML file of them."
             )
-        for index, endpoint in enumerate(endpoints if values else ()):
-            endpoints[index] = replace(endpoint, **{name: values[index % len(values)]})
-    if not all(":" in header for header in headers or ()):
-        raise FirstwordError("Write a --header as 'Name: value'.")
-    extra = {name.strip(): value for name, value in (each.split(":", 1) for each in headers or ())}
-    return [replace(endpoint, headers={**endpoint.headers, **extra}) for endpoint in endpoints]
+        given = {name: getattr(self, name) for name in ("model", "api", "key_env", "tokenizer")}
+        given["prices"] = [parse_prices(text) for text in self.prices or ()]
+        for name, values in given.items():
+            if values and len(values) not in (1, len(endpoints)):
+                flag = name.replace("_", "-")
+                raise FirstwordError(f"Give --{flag} once, or once for each endpoint.")
+            for index, endpoint in enumerate(endpoints if values else ()):
+                endpoints[index] = replace(endpoint, **{name: values[index % len(values)]})
+        headers = [header.partition(":") for header in self.header or ()]
+        if not all(colon for _, colon, _ in headers):
+            raise FirstwordError("Write a --header as 'Name: value'.")
+        extra = {name.strip(): value for name, _, value in headers}
+        return [replace(endpoint, headers={**endpoint.headers, **extra}) for endpoint in endpoints]
+
+
+class TrafficOptions(OptionGroup):
+    preset: str | None = field("Traffic", "chat (the default), voice, rag, agent or mixed.", "NAME")
+    prompts: Path | None = field("Traffic", "OpenAI requests, ShareGPT, CSV or text.", "FILE")
+    trace: Path | None = field("Traffic", "Mooncake, Azure, BurstGPT or a request log.", "FILE")
+    prompt_tokens: int | None = field("Traffic", "Unseen prompts this long.", "N")
+    output_tokens: int | None = field(
+        "Traffic", "The length of every reply.", "N", "--output-tokens", "--max-tokens"
+    )
+    time_scale: float = field("Traffic", "Multiplies a trace's times.", "X", default=1.0)
+    length_scale: float = field("Traffic", "Multiplies a trace's lengths.", "X", default=1.0)
+    keep_ticks: bool = switch("Traffic", "Do not spread Mooncake's ticks.", "--keep-ticks")
+    no_salt: bool = switch("Traffic", "Send --prompts with no words added.", "--no-salt")
+    skip_bad_rows: bool = switch("Traffic", "Count them and go on.", "--skip-bad-rows")
+    seed: int = field("Traffic", "For lengths and arrival times.", "N", default=0)
+
+    def read(self) -> "Traffic":
+        from firstword.bench import Traffic
+
+        given = vars(self).copy()
+        spread_ticks, salted = not given.pop("keep_ticks"), not given.pop("no_salt")
+        return Traffic(**given, spread_ticks=spread_ticks, salted=salted)
+
+
+class LoadOptions(OptionGroup):
+    rate: Texts = field("Load", "Requests a second. A list is a sweep: 1,2,4.", "R")
+    arrivals: str = field("Load", "poisson, constant or bursty.", "LAW", default="poisson")
+    concurrency: Texts = field("Load", "Requests at a time. A list is a sweep.", "N")
+    requests: int | None = field("Load", "For each endpoint and load.", "N")
+    duration: str | None = field("Load", "For each load. Default: 20s.", "TIME")
+    find_capacity: bool = switch(
+        "Load", "Find the highest rate that is on target.", "--find-capacity"
+    )
+    max_rate: float = field("Load", "Where that search stops.", "R", default=1024.0)
+
+    def read(self, share: str, default_duration_s: float | None = None) -> "Load":
+        from firstword.bench import Load
+
+        rates, users = numbers("--rate", self.rate), numbers("--concurrency", self.concurrency)
+        if not all(count.is_integer() for count in users):
+            raise FirstwordError("--concurrency takes whole numbers.")
+        return Load(
+            rate=rates,
+            arrivals=self.arrivals.lower(),
+            concurrency=list(map(int, users)),
+            requests=self.requests,
+            duration_s=parse_duration_s(self.duration) if self.duration else default_duration_s,
+            find_capacity=self.find_capacity,
+            share=parse_share(share),
+            max_rate=self.max_rate,
+        )
+
+
+class Reporter(OptionGroup):
+    require: Texts = field("Target", "Exit with 3 unless, say, 'ttft.p95<600ms'.", "RULE")
+    baseline: Path | None = field(
+        "Target", "Exit with 3 if worse than these earlier records.", "FILE"
+    )
+    tolerance: str = field(
+        "Target", "How much worse than the baseline passes.", "SHARE", default="10%"
+    )
+    html: Path | None = field("Output", "Write a self-contained report.", "FILE")
+    csv: Path | None = field("Output", "Write a row for each run.", "FILE")
+    as_json: bool = switch("Output", "Print JSON in place of the table.", "--json")
+
+    def prepare(self, out: Path | None, inputs: Sequence[Path | None]) -> None:
+        """Call before a run, so that a bad option is refused before any request is sent."""
+        from firstword.bench import Results
+        from firstword.tools.bench.checks import parse_requirement
+
+        check_outputs([out, self.html, self.csv], [*inputs, self.baseline])
+        self._requirements = [parse_requirement(text) for text in self.require or ()]
+        self._tolerance = parse_share(self.tolerance)
+        self._baseline = Results.read(self.baseline) if self.baseline else None
+
+    def report(self, results: "Results", plans: Sequence["FleetEstimate"] = ()) -> bool:
+        """Returns whether every check passed."""
+        from firstword.tools.bench.checks import against_baseline
+        from firstword.tools.bench.output import data, page, terminal
+
+        checks = [check for each in self._requirements for check in each.check(results)]
+        if self._baseline:
+            checks += against_baseline(results, self._baseline, self._tolerance)
+        aside = terminal.open_console(stderr=True)
+        if self.as_json:
+            planned = {"plans": list(map(asdict, plans))} if plans else {}
+            print_json(data.as_json(results, checks) | planned)
+            terminal.print_checks(aside, [check for check in checks if not check.passed])
+        else:
+            terminal.print_results(console := terminal.open_console(), results, checks)
+            for plan in plans:
+                terminal.print_line(console, plan.sentence, "bold")
+        if self.html:
+            write_text(self.html, page.as_html(results, checks))
+        if self.csv:
+            write_text(self.csv, data.as_csv(results))
+        for path in filter(None, (self.html, self.csv)):
+            terminal.print_line(aside, f"Wrote {path}.", "dim")
+        return all(check.passed for check in checks)
+
+
+def numbers(flag: str, lists: Texts) -> list[float]:
+    try:
+        return [float(item.removesuffix("/s")) for text in lists or () for item in text.split(",")]
+    except ValueError:
+        raise FirstwordError(f"{flag} takes a number, or several such as 1,2,4.") from None
 
 
 def parse_prices(text: str) -> "Prices":
     from firstword.bench import Prices
-    from firstword.tools.bench.checks import parse_number
 
     parts = [part.strip(" $€£").replace(",", ".") for part in text.split("/")]
     if len(parts) not in (2, 3):
@@ -114,70 +196,3 @@ def read_results(files: Sequence[Path], ttft: str | None, tpot: str | None) -> "
     for run in results.runs:
         run.start = replace(run.start, target=retarget(run.start.target, ttft, tpot))
     return results
-
-
-def print_json(document: object) -> None:
-    print(json.dumps(document, indent=2))
-
-
-def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
-    """Call before a run, so that it neither loses its results nor overwrites an input."""
-    taken = {path.resolve() for path in inputs if path}
-    for path in filter(None, outputs):
-        if path.resolve() in taken and not path.is_char_device():
-            raise FirstwordError(f"{path} is named twice, and would be overwritten.")
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise FirstwordError(f"Cannot write {path}: check its folder and its permissions.")
-        taken.add(path.resolve())
-
-
-@dataclass
-class Reporter:
-    """Made before a run, so that a bad option is refused before any request is sent."""
-
-    require: Sequence[str]
-    baseline: Path | None
-    tolerance: str
-    html: Path | None
-    csv: Path | None
-    as_json: bool
-
-    def __post_init__(self) -> None:
-        from firstword.bench import Results
-        from firstword.tools.bench.checks import parse_requirement, parse_share
-
-        self._requirements = [parse_requirement(text) for text in self.require]
-        self._tolerance = parse_share(self.tolerance)
-        self._baseline = Results.read(self.baseline) if self.baseline else None
-
-    def report(self, results: "Results", plans: Sequence["FleetEstimate"] = ()) -> bool:
-        """Returns whether every check passed."""
-        from firstword.tools.bench.checks import against_baseline
-        from firstword.tools.bench.output import data, page, terminal
-
-        checks = [check for each in self._requirements for check in each.check(results)]
-        if self._baseline:
-            checks += against_baseline(results, self._baseline, self._tolerance)
-        aside = terminal.open_console(stderr=True)
-        if self.as_json:
-            planned = {"plans": data.rounded(list(map(asdict, plans)))} if plans else {}
-            print_json(data.as_json(results, checks) | planned)
-            terminal.print_checks(aside, [check for check in checks if not check.passed])
-        else:
-            terminal.print_results(console := terminal.open_console(), results, checks)
-            for plan in plans:
-                terminal.print_line(console, plan.sentence, "bold")
-        if self.html:
-            write_text(self.html, page.as_html(results, checks))
-        if self.csv:
-            write_text(self.csv, data.as_csv(results))
-        for path in filter(None, (self.html, self.csv)):
-            terminal.print_line(aside, f"Wrote {path}.", "dim")
-        return all(check.passed for check in checks)
-
-
-def write_text(path: Path, text: str, errors: str = "replace") -> None:
-    try:
-        path.write_bytes(text.encode(errors=errors))
-    except OSError as error:
-        raise FirstwordError(f"Cannot write {path}: {error.strerror}.") from error

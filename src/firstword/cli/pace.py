@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from firstword.cli.advising import duration_ms
+from firstword.cli.shared import parsed
 from firstword.errors import FirstwordError
-from firstword.tools.explain.figures import duration
+from firstword.tools.bench.figures import duration
+from firstword.units import parse_duration_ms
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -66,7 +67,7 @@ def pace(
 def _steady(rates: list[str], waits: list[str]) -> list["Pace"]:
     from firstword.tools.explain.pace import Pace, parse_rate
 
-    waits_ms = [duration_ms("--wait", wait) for wait in waits]
+    waits_ms = [parsed("--wait", parse_duration_ms, wait) for wait in waits]
     rates = rates * len(waits) if len(rates) == 1 else rates
     if len(waits) not in (1, len(rates)):
         raise FirstwordError("Give --wait once, or once for each rate.")

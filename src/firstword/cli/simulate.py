@@ -1,130 +1,94 @@
 """`firstword simulate`"""
 
-from collections.abc import Callable
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from firstword.cli import advising, measuring
-from firstword.cli import traffic_options as shared
-from firstword.cli.measuring import option
+from firstword.cli import measuring, shared
+from firstword.cli.measuring import Texts, TrafficOptions, numbers
 from firstword.cli.model_options import ConfigOption, RecalibrateOption, settings_in
+from firstword.cli.shared import OptionGroup, field, option
 from firstword.config_file import read_config
 from firstword.errors import FirstwordError
-from firstword.settings import Settings
-
-if TYPE_CHECKING:
-    from firstword.tools.simulator.speed import Speed
 
 _USUAL_DURATION_S = 120.0
 
 
+class _VirtualLoadOptions(measuring.LoadOptions):
+    requests: int | None = field("Load", "For each load.", "N")
+    duration: str | None = field("Load", "For each load. Default: 2m.", "TIME")
+
+
+class _FleetOptions(OptionGroup):
+    hardware: Texts = field("Fleet", "here, or devices that `estimate` knows.", "NAME,...")
+    devices: int = field("Fleet", "In each replica.", "N", min=1, default=1)
+    replicas: int | None = field(
+        "Fleet", "Default: with --hardware, as few as will do.", "N", min=1, max=1024
+    )
+    hourly_price: Texts = field("Fleet", "Of one device, for each --hardware.", "PRICE,...")
+
+    def hourly_costs(self) -> dict[str, float | None]:
+        """Of one replica, for each kind of hardware."""
+        names = [
+            name.strip().lower() for text in self.hardware or ["here"] for name in text.split(",")
+        ]
+        prices = numbers("--hourly-price", [p.replace("$", "") for p in self.hourly_price or ()])
+        if len(prices) not in (0, len(names)) or not all(0 <= price < 1e9 for price in prices):
+            raise FirstwordError("Give one --hourly-price, zero or more, for each --hardware.")
+        if len(set(names)) < len(names):
+            raise FirstwordError("Give each --hardware once.")
+        return dict(zip_longest(names, (self.devices * price for price in prices)))
+
+
+@shared.with_groups(traffic=[key for key in TrafficOptions.__annotations__ if key != "no_salt"])
 def simulate(
-    context: typer.Context,
+    *,
     model: Annotated[
         str | None, typer.Argument(help="As for `serve`. With --hardware, a config.json is enough.")
     ] = None,
     config: ConfigOption = None,
-    precision: advising.PrecisionName = None,
+    precision: shared.PrecisionName = None,
     recalibrate: RecalibrateOption = False,
-    preset: shared.Preset = None,
-    prompts: shared.Prompts = None,
-    trace: shared.Trace = None,
-    prompt_tokens: shared.PromptTokens = None,
-    output_tokens: shared.OutputTokens = None,
-    time_scale: shared.TimeScale = 1.0,
-    length_scale: shared.LengthScale = 1.0,
-    keep_ticks: shared.KeepTicks = False,
-    skip_bad_rows: shared.SkipBadRows = False,
-    seed: shared.Seed = 0,
-    rate: shared.Rates = None,
-    arrivals: shared.Arrivals = "poisson",
-    concurrency: shared.Concurrencies = None,
-    requests: Annotated[int | None, option("Load", "For each load.", "N")] = None,
-    duration: Annotated[str | None, option("Load", "For each load. Default: 2m.", "TIME")] = None,
-    find_capacity: shared.FindCapacity = False,
-    max_rate: shared.MaxRate = 1024.0,
-    hardware: Annotated[
-        list[str] | None, option("Fleet", "here, or devices that `estimate` knows.", "NAME,...")
-    ] = None,
-    devices: Annotated[int, option("Fleet", "In each replica.", "N", min=1)] = 1,
-    replicas: Annotated[
-        int | None,
-        option("Fleet", "Default: with --hardware, as few as will do.", "N", min=1, max=1024),
-    ] = None,
-    hourly_price: Annotated[
-        list[str] | None, option("Fleet", "Of one device, for each --hardware.", "PRICE,...")
-    ] = None,
-    ttft: measuring.Ttft = None,
-    tpot: measuring.Tpot = None,
-    share: shared.Share = "90%",
-    require: measuring.Requirements = None,
-    baseline: measuring.Baseline = None,
-    tolerance: measuring.Tolerance = "10%",
+    traffic: TrafficOptions,
+    load: _VirtualLoadOptions,
+    fleet: _FleetOptions,
+    ttft: shared.Ttft = None,
+    tpot: shared.Tpot = None,
+    share: measuring.Share = "90%",
     out: Annotated[Path | None, option("Output", "Every request's record.", "FILE")] = None,
-    html: measuring.HtmlFile = None,
-    csv: measuring.CsvFile = None,
-    as_json: measuring.AsJson = False,
+    reporter: measuring.Reporter,
 ) -> None:
     """Run the real scheduler and cache on your traffic, in virtual time."""
     from firstword.bench import Results
+    from firstword.cli.loading import load_with_progress
     from firstword.tools.bench.output import terminal
     from firstword.tools.launching import unwind_on_signals
-    from firstword.tools.simulator.plans import Device, plan_fleets
+    from firstword.tools.simulator.calibration import Calibrator
+    from firstword.tools.simulator.plans import Device, plan_fleets, speed_of
     from firstword.tools.simulator.runs import numbered
 
-    names = [name.strip().lower() for text in hardware or ["here"] for name in text.split(",")]
-    prices = shared.numbers("--hourly-price", [p.replace("$", "") for p in hourly_price or ()])
-    if len(prices) not in (0, len(names)) or not all(0 <= price < 1e9 for price in prices):
-        raise FirstwordError("Give one --hourly-price, zero or more, for each --hardware.")
-    if len(set(names)) < len(names):
-        raise FirstwordError("Give each --hardware once.")
-    if prices and find_capacity:
+    costs = fleet.hourly_costs()
+    if fleet.hourly_price and load.find_capacity:
         raise FirstwordError("--hourly-price needs one load: give --rate, not --find-capacity.")
-    here = {"precision": precision} if "here" in names else {}
+    here = {"precision": precision} if "here" in costs else {}
     settings = settings_in(config, model=model, ttft=ttft, tpot=tpot, **here)
-    workload = shared.traffic_from(context.params).workload()
-    is_bounded = requests or (trace and not (rate or concurrency or find_capacity))
-    load = shared.load_from(context.params, None if is_bounded else _USUAL_DURATION_S)
-    measuring.check_outputs([out, html, csv], [prompts, trace, baseline, config])
-    reporter = measuring.Reporter(require or (), baseline, tolerance, html, csv, as_json)
+    workload = traffic.read().workload()
+    is_replay = traffic.trace and not (load.rate or load.concurrency or load.find_capacity)
+    offered = load.read(share, None if load.requests or is_replay else _USUAL_DURATION_S)
+    reporter.prepare(out, [traffic.prompts, traffic.trace, config])
     say = terminal.ProgressDisplay(terminal.open_console(stderr=True)).say
-    costs = {name: devices * price for name, price in zip(names, prices, strict=False)}
-    speed = partial(_speed, settings, precision, devices, recalibrate, say)
     unwind_on_signals()
-    fleet = [Device(speed(name), name == "here", costs.get(name)) for name in names]
-    replicas = replicas or (max(0, read_config(config).get("replicas", 0)) if config else 0)
-    count = replicas or (None if hardware and not find_capacity else 1)
-    found, plans = plan_fleets(fleet, count, settings, workload, load, seed, say)
+    calibrator = Calibrator(load_with_progress, say, recalibrate)
+    speed = partial(speed_of, precision, fleet.devices, settings, calibrator)
+    devices = [Device(speed(name), name == "here", cost) for name, cost in costs.items()]
+    replicas = fleet.replicas or (max(0, read_config(config).get("replicas", 0)) if config else 0)
+    count = replicas or (None if fleet.hardware and not load.find_capacity else 1)
+    found, plans = plan_fleets(devices, count, settings, workload, offered, traffic.seed, say)
     results = Results(numbered(found.runs), found.capacities)
     if out:
         results.write(out)
     if not reporter.report(results, plans):
-        raise typer.Exit(measuring.CHECK_FAILED_STATUS)
-
-
-def _speed(
-    settings: Settings,
-    precision: str | None,
-    devices: int,
-    afresh: bool,
-    say: Callable[[str], None],
-    name: str,
-) -> "Speed":
-    if name == "here":
-        from firstword.cli.loading import load_with_progress
-        from firstword.tools.simulator.calibration import Calibrator
-
-        if devices > 1:
-            raise FirstwordError("--devices has no use with --hardware here.")
-        return Calibrator(load_with_progress, say, afresh).speed(settings)
-
-    from firstword.tools.explain import model_files
-    from firstword.tools.explain.hardware import from_catalogue
-    from firstword.tools.explain.shape import ModelShape
-    from firstword.tools.simulator.datasheet import speed_on
-
-    hardware = from_catalogue(name, precision or "bf16", devices)
-    return speed_on(hardware, ModelShape.of(model_files.read_config(settings.model)), settings)
+        raise typer.Exit(shared.CHECK_FAILED_STATUS)

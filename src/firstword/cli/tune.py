@@ -9,19 +9,21 @@ from typing import Annotated
 import typer
 
 from firstword import config_file
-from firstword.cli import advising, measuring
-from firstword.cli import traffic_options as shared
-from firstword.cli.measuring import option
+from firstword.cli import measuring, shared
 from firstword.cli.model_options import ConfigOption, RecalibrateOption, settings_in
+from firstword.cli.shared import option
 from firstword.errors import FirstwordError
 from firstword.units import parse_duration_s, parse_size_bytes
 
 _OWN = "firstword"
 _FLEET_KEYS = {"replicas", "min-replicas", "max-replicas"}
+_TRAFFIC_OPTIONS = "trace preset prompts output_tokens time_scale length_scale skip_bad_rows seed"
 _COMPARING_SHARE = 0.25  # Of the budget, if there are several engines.
 
 
+@shared.with_groups(sent=_TRAFFIC_OPTIONS.split())
 def tune(
+    *,
     model: Annotated[str | None, typer.Argument(help="As the engine takes it.")] = None,
     config: ConfigOption = None,
     engine: Annotated[
@@ -33,20 +35,13 @@ def tune(
     ] = None,
     budget: Annotated[str, typer.Option(metavar="TIME", help="About how long to take.")] = "10m",
     recalibrate: RecalibrateOption = False,
-    trace: shared.Trace = None,
-    preset: shared.Preset = None,
-    prompts: shared.Prompts = None,
-    output_tokens: shared.OutputTokens = None,
-    time_scale: shared.TimeScale = 1.0,
-    length_scale: shared.LengthScale = 1.0,
-    skip_bad_rows: shared.SkipBadRows = False,
-    seed: shared.Seed = 0,
+    sent: measuring.TrafficOptions,
     rate: Annotated[
         float | None, option("Traffic", "Requests a second, if not a trace's.", "R")
     ] = None,
     arrivals: Annotated[str, option("Traffic", "poisson, constant or bursty.", "LAW")] = "poisson",
-    ttft: measuring.Ttft = None,
-    tpot: measuring.Tpot = None,
+    ttft: shared.Ttft = None,
+    tpot: shared.Tpot = None,
     percentile: Annotated[float, option("Target", "Of TTFT, to lower.", "P", min=1, max=99.9)] = 95,
     memory: Annotated[str | None, option("Target", "The most host memory to take.", "SIZE")] = None,
     max_kl: Annotated[
@@ -56,10 +51,10 @@ def tune(
         Path | None,
         option("Output", "For Firstword. Default: --config, or firstword.toml.", "FILE"),
     ] = None,
-    as_json: measuring.AsJson = False,
+    as_json: shared.JsonForTable = False,
 ) -> None:
     """Find better settings for your traffic, and prove them before they are written."""
-    from firstword.bench import Load, Target, Traffic
+    from firstword.bench import Load, Target
     from firstword.cli.loading import load_with_progress
     from firstword.tools.bench.output import terminal
     from firstword.tools.launching import unwind_on_signals
@@ -81,19 +76,10 @@ def tune(
     goal = Goal(
         target=Target.from_seconds(settings.ttft_s, settings.tpot_s),
         percentile=percentile,
-        memory_bytes=advising.parsed("--memory", parse_size_bytes, memory) if memory else None,
+        memory_bytes=shared.parsed("--memory", parse_size_bytes, memory) if memory else None,
         most_kl=max_kl,
     )
-    traffic = Traffic(
-        preset=preset,
-        prompts=prompts,
-        trace=trace,
-        output_tokens=output_tokens,
-        time_scale=time_scale,
-        length_scale=length_scale,
-        skip_bad_rows=skip_bad_rows,
-        seed=seed,
-    )
+    traffic = sent.read()
     load = Load(rate=() if rate is None else rate, arrivals=arrivals.lower())
     source = open_source(traffic, rate, load.arrivals)
     named = (text.partition("=") for text in engine or [_OWN])
@@ -103,7 +89,7 @@ def tune(
     recipes = {name: read_recipe(name) for name in engines if name != _OWN}
     for name, recipe in recipes.items():
         recipe.check_program(engines[name])
-    seconds = advising.parsed("--budget", parse_duration_s, budget)
+    seconds = shared.parsed("--budget", parse_duration_s, budget)
     each_share = (1 - _COMPARING_SHARE * (len(engines) > 1)) / len(engines)
     ab_test_share = 1 - (REAL_SEARCH_SHARE if recipes else SIMULATED_SHARE)
     each_s, least_s = each_share * seconds, least_ab_test_s(source) / ab_test_share / each_share
@@ -114,34 +100,35 @@ def tune(
         )
     study_path = out.parent / f"{out.stem}.study.jsonl"
     page_path = out.parent / f"{out.stem}.report.html"
-    measuring.check_outputs([out, study_path, page_path], [trace, prompts])
+    shared.check_outputs([out, study_path, page_path], [sent.trace, sent.prompts])
     say = terminal.ProgressDisplay(terminal.open_console(stderr=True)).say
     tuner = Tuner(goal, source, study_path, (traffic, load, source.rate), say)
     current = replace(settings, model=engines.get(_OWN, settings.model))
     flags = config_file.differences(current, settings_in(config)) | {"model": current.model}
     unwind_on_signals()
-    verdicts, compared = [], []
+    found = report.TuningReport(goal)
     try:
         for name, its_model in engines.items():
             if name in recipes:
-                verdicts.append(tuner.tune_other(recipes[name], its_model, each_s))
+                found.verdicts.append(tuner.tune_other(recipes[name], its_model, each_s))
                 continue
             calibrator = Calibrator(load_with_progress, say, recalibrate)
-            verdicts.append(verdict := tuner.tune_own(current, calibrator, each_s))
+            found.verdicts.append(verdict := tuner.tune_own(current, calibrator, each_s))
             if verdict.winner:
                 say(report.write_config(out, config, flags, verdict))
-        compared = tuner.compare(verdicts, _COMPARING_SHARE * seconds) if verdicts[1:] else []
+        if len(engines) > 1:
+            found.compared = tuner.compare(found.verdicts, _COMPARING_SHARE * seconds)
     except KeyboardInterrupt:
         print("Interrupted. The same command goes on with the trials so far.", file=sys.stderr)
-        raise typer.Exit(measuring.INTERRUPTED_STATUS) from None
+        raise typer.Exit(shared.INTERRUPTED_STATUS) from None
     finally:  # One engine's failure must not lose another's result.
-        if verdicts and as_json:
-            advising.print_json(report.as_json(goal, verdicts, compared))
-        elif verdicts:
-            report.print_tables(goal, verdicts, compared)
-    for verdict in verdicts:
+        if found.verdicts and as_json:
+            shared.print_json(found.as_json())
+        elif found.verdicts:
+            found.print_tables()
+    for verdict in found.verdicts:
         verdict.conclude()
     name = source.windows(1, 1, unseen=True)[0].workload.name
-    if page := report.as_html(goal, verdicts, compared, name, source.rate):
-        measuring.write_text(page_path, page)
+    if page := found.as_html(name, source.rate):
+        shared.write_text(page_path, page)
         say(f"Wrote {page_path}.")

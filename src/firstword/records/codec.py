@@ -12,13 +12,9 @@ T = TypeVar("T")
 _DECIMALS = 6
 _NUMBER = core_schema.float_schema(strict=True, allow_inf_nan=False, gt=-1e30, lt=1e30)
 _INT = core_schema.int_schema(strict=True)
+_AS_INT = core_schema.no_info_after_validator_function(lambda n: n if n % 1 else int(n), _NUMBER)
 _INT_OR_NUMBER = core_schema.union_schema(
-    [
-        _INT,
-        core_schema.no_info_after_validator_function(lambda n: n if n % 1 else int(n), _NUMBER),
-    ],
-    custom_error_type="float_type",
-    mode="left_to_right",
+    [_INT, _AS_INT], custom_error_type="float_type", mode="left_to_right"
 )
 # Between pydantic's lax mode, which takes "12" and true for numbers, and its strict mode, which
 # takes no 12.0 for a count and no dict for a dataclass.

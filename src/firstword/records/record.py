@@ -173,10 +173,6 @@ def _as_json(line: dict[str, Any]) -> bytes:
         return json.dumps(line, separators=(",", ":")).encode()
 
 
-def read_records(path: Path) -> Iterator[RequestRecord]:
-    return read_entries(path, [RequestRecord])
-
-
 def read_entries(path: Path, kinds: Sequence[type[E]]) -> Iterator[E]:
     """Stream the lines of the given kinds. A last line that is still being written is left out."""
     with open_text(path) as file:

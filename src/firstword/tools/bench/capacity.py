@@ -21,11 +21,8 @@ class CapacitySearch:
         if self.tester_limited:
             return None
         if passed and failed:
-            return (
-                _three_figures(math.sqrt(passed * failed))
-                if self._bisections < _BISECTIONS
-                else None
-            )
+            middle = float(f"{math.sqrt(passed * failed):.3g}")
+            return middle if self._bisections < _BISECTIONS else None
         if passed:
             return min(2 * passed, self.max_rate) if passed < self.max_rate else None
         if failed:
@@ -51,7 +48,3 @@ class CapacitySearch:
     @property
     def _start(self) -> float:
         return min(self.first_rate, self.max_rate)
-
-
-def _three_figures(rate: float) -> float:
-    return float(f"{rate:.3g}")

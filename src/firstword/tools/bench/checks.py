@@ -16,6 +16,7 @@ from firstword.tools.bench.comparison import (
     fails_more,
     times_ms,
 )
+from firstword.tools.bench.figures import parse_number, parse_share
 from firstword.tools.bench.results import Results, Run
 from firstword.units import parse_duration_ms
 
@@ -95,20 +96,6 @@ def parse_requirement(text: str) -> Requirement:
         f"There is no figure {figure!r}. Use ttft, first_answer, tpot, gap, total, connect or tls "
         f"with .p95, .mean or .max; or {', '.join([*_SHARES, *_AMOUNTS])} or capacity."
     )
-
-
-def parse_number(text: str) -> float:
-    if not re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)(e-?\d\d?)?\s*", text):
-        raise FirstwordError(f"{text!r} is not a number. Write one such as 2 or 0.5.")
-    return float(text)
-
-
-def parse_share(text: str) -> float:
-    number = text.strip().replace(",", ".")
-    share = parse_number(number.removesuffix("%")) / (100 if number.endswith("%") else 1)
-    if share > 1:
-        raise FirstwordError(f"{text!r} is not a share. Write one such as 90% or 0.9.")
-    return round(share, 12)
 
 
 def _measure(run: Run, figure: str) -> float | None:

@@ -116,9 +116,6 @@ class Sender:
             self.active_s += max(0, time.perf_counter() - start_s)
 
 
-Lane = Sender
-
-
 async def drive(senders: Sequence[Sender], point: Point, seed: int) -> None:
     if point.arrivals:
         await _run_open_loops(senders, point, seed)

@@ -1,8 +1,8 @@
 """Decodes an HTTP response as a model's stream, and classifies how it ended."""
 
-import http
 import time
 from collections.abc import Callable
+from http.client import responses
 
 import orjson
 
@@ -49,7 +49,8 @@ class StreamDecoder(HttpResponse):
         """For a response that arrived whole."""
         reply, status = self.reply, self.status or 0
         if status != 200:
-            reply.error = f"HTTP {status}: {_message_in(self.body) or _phrase(status)}"
+            message = _message_in(self.body) or responses.get(status, "no reason given")
+            reply.error = f"HTTP {status}: {message}"
             if status in _REJECTIONS:
                 return Outcome.REJECTED
             return Outcome.SERVER_ERROR if status >= 500 else Outcome.INVALID
@@ -126,7 +127,3 @@ def _message_in(body: bytes | bytearray) -> str:
         return error_message(orjson.loads(body))
     except ValueError:
         return body.decode(errors="replace")
-
-
-def _phrase(status: int) -> str:
-    return next((known.phrase for known in http.HTTPStatus if known == status), "no reason given")

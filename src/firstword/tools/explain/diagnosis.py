@@ -8,8 +8,8 @@ from statistics import fmean
 from firstword.records.percentiles import nearest_rank, quantile
 from firstword.records.record import Outcome, RequestRecord
 from firstword.records.summary import answered
+from firstword.tools.bench.figures import duration
 from firstword.tools.bench.results import Run
-from firstword.tools.explain.figures import duration
 from firstword.tools.explain.phases import Phase, Split, new_tokens, split
 from firstword.tools.explain.remedies import Remedy, remedies
 

@@ -23,7 +23,8 @@ from firstword.serving.models.architecture import Architecture
 from firstword.serving.scheduling.sampling import Sampling
 from firstword.settings import Precision
 from firstword.tools.explain.hardware import HERE, Hardware, from_catalogue, precision_named
-from firstword.tools.explain.roofline import together_s
+from firstword.tools.explain.model_files import read_config
+from firstword.tools.explain.roofline import Roofline, together_s
 from firstword.tools.explain.shape import ModelShape
 
 _STAND_IN_BYTES = 400 * 10**6  # Past any cache, unless the model itself is smaller.
@@ -37,16 +38,16 @@ _LEAST_S = 2.0  # A shared machine's speed wanders from one second to the next.
 _FILLING = 0x38  # An ordinary number as a byte, a float16 or a float32.
 
 
-def choose_hardware(
-    name: str, shape: ModelShape, precision: str | None, devices: int = 1
-) -> Hardware:
-    if name.strip().lower() != HERE:
-        return from_catalogue(name, precision or "bf16", devices)
+def roofline_of(model: str, name: str | None, precision: str | None, devices: int = 1) -> Roofline:
+    """On the hardware of this name. With none, on this machine."""
+    shape = ModelShape.of(read_config(model))
+    if name and name.strip().lower() != HERE:
+        return Roofline(shape, from_catalogue(name, precision or "bf16", devices))
     if devices > 1:
         raise FirstwordError("--devices has no use with --hardware here.")
     for served in get_args(Precision):
         if served == precision_named(precision or "q8"):
-            return measure(shape, served)
+            return Roofline(shape, measure(shape, served))
     choices = ", ".join(get_args(Precision))
     raise FirstwordError(f"This machine's kernels have no {precision}. Use {choices}.")
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 from firstword.errors import FirstwordError
 from firstword.records.percentiles import nearest_rank, quantile
 from firstword.records.summary import answered
-from firstword.tools.explain.figures import parse_number
+from firstword.tools.bench.figures import parse_number
 
 if TYPE_CHECKING:
     from firstword.tools.bench.results import Run

@@ -6,13 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from firstword.errors import Overloaded
-from firstword.records.record import (
-    Latency,
-    Origin,
-    Outcome,
-    RequestRecord,
-    TokenCounts,
-)
+from firstword.records.record import Latency, Origin, Outcome, RequestRecord, TokenCounts
 from firstword.serving.engine.account import ReplyAccount
 from firstword.serving.scheduling.request import Request, Targets
 from firstword.serving.scheduling.routing import Offer

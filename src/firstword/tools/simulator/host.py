@@ -12,7 +12,7 @@ from firstword.records.summary import answered
 from firstword.tools.bench.client import Client
 from firstword.tools.bench.dialogue import Script
 from firstword.tools.bench.discovery import connect
-from firstword.tools.bench.driver import Lane
+from firstword.tools.bench.driver import Sender
 from firstword.tools.bench.endpoint import Endpoint
 from firstword.tools.bench.pacing import run_precisely
 from firstword.tools.bench.token_counter import TokenCounter, calibrate
@@ -58,9 +58,8 @@ async def _ask(
     client: Client, counter: TokenCounter, workload: Workload, count: int
 ) -> list[RequestRecord]:
     records: list[RequestRecord] = []
-    await Lane(0, client, Script(workload, counter, ""), records.append).saturate(
-        1, count, math.inf
-    )
+    sender = Sender(0, client, Script(workload, counter, ""), records.append)
+    await sender.saturate(1, count, math.inf)
     return answered(records)
 
 

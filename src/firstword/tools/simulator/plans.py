@@ -3,11 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from firstword.errors import FirstwordError
 from firstword.settings import Settings
 from firstword.tools.bench.output.tables import percent
 from firstword.tools.bench.plan import Load
 from firstword.tools.bench.results import Results, Run
-from firstword.tools.simulator.datasheet import BANDWIDTH_SHARE, FLOPS_SHARE
+from firstword.tools.explain.hardware import HERE, from_catalogue
+from firstword.tools.explain.model_files import read_config
+from firstword.tools.explain.shape import ModelShape
+from firstword.tools.simulator.calibration import Calibrator
+from firstword.tools.simulator.datasheet import BANDWIDTH_SHARE, FLOPS_SHARE, speed_on
 from firstword.tools.simulator.runs import Simulation
 from firstword.tools.simulator.speed import Speed
 from firstword.tools.traffic.workload import Workload
@@ -37,6 +42,18 @@ class FleetEstimate:
     cost_per_hour: float | None
     cost_per_million_requests: float | None
     sentence: str
+
+
+def speed_of(
+    precision: str | None, devices: int, settings: Settings, calibrator: Calibrator, name: str
+) -> Speed:
+    """Of a replica on this machine, or on devices from the catalogue."""
+    if name != HERE:
+        hardware = from_catalogue(name, precision or "bf16", devices)
+        return speed_on(hardware, ModelShape.of(read_config(settings.model)), settings)
+    if devices > 1:
+        raise FirstwordError("--devices has no use with --hardware here.")
+    return calibrator.speed(settings)
 
 
 def plan_fleets(

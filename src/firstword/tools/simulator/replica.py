@@ -9,8 +9,10 @@ from functools import partial
 from firstword.errors import Overloaded
 from firstword.serving.engine.account import ReplyAccount
 from firstword.serving.engine.core import EngineCore
+from firstword.serving.engine.speculation.drafter import Draft, HitRate
 from firstword.serving.scheduling.cache import PrefixCache
 from firstword.serving.scheduling.cost import StepShape
+from firstword.serving.scheduling.draft_budget import DraftBudget
 from firstword.serving.scheduling.policies import decode_shape
 from firstword.serving.scheduling.request import Request
 from firstword.serving.scheduling.routing import Offer, backlog_s
@@ -18,9 +20,8 @@ from firstword.serving.scheduling.step import Sample, Step, StepResult
 from firstword.serving.scheduling.task import Task
 from firstword.settings import Settings
 from firstword.tools.simulator.clock import Clock
-from firstword.tools.simulator.drafting import ChanceDrafter
-from firstword.tools.simulator.prompts import REPLY_TOKEN
-from firstword.tools.simulator.speed import Speed
+from firstword.tools.simulator.prompts import REPLY_TOKEN, WRONG_TOKEN
+from firstword.tools.simulator.speed import DraftProfile, Speed
 
 _SAMPLE = Sample(REPLY_TOKEN)
 _DRIFT_MEMORY_S = 5.0
@@ -145,6 +146,30 @@ class SimulatedReplica:
         backend_s = steps.seconds(shape) if shape.tokens else 0.0
         host_s = host.step_s + len(self.core.scheduler.decoding) * host.stream_s
         return backend_s * math.exp(steps.drift * self._drift) + host_s
+
+
+class ChanceDrafter:
+    """A drafter that is right as often as the real one was measured to be."""
+
+    def __init__(self, profile: DraftProfile, chance: random.Random) -> None:
+        self._profile, self._chance = profile, chance
+        share, hit = profile.accepted_share, profile.hit_chance
+        # A draft gains hit / (1 - hit) tokens, so this share of steps must have one.
+        self._draft_share = share / (1 - share) * (1 - hit) / hit
+
+    def extend(
+        self, drafts: Sequence[Draft], budget: DraftBudget, interrupted: Callable[[], bool]
+    ) -> float:
+        rate, drafting_s = HitRate(self._profile.hit_chance), self._profile.drafting_s
+        for draft in drafts:
+            if self._chance.random() < self._draft_share:
+                while draft.allows(rate, budget, drafting_s):
+                    token = REPLY_TOKEN if self._chance.random() < rate.chance else WRONG_TOKEN
+                    draft.add(token, rate, budget, drafting_s)
+        return drafting_s * max(len(draft.tokens) for draft in drafts)
+
+    def forget(self, task: Task) -> None:
+        pass
 
 
 def simulated_core(speed: Speed, settings: Settings, seed: int) -> EngineCore:

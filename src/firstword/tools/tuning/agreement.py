@@ -11,13 +11,7 @@ from firstword.tools.traffic.prose import Prose
 from firstword.tools.traffic.workload import Passage
 from firstword.tools.tuning.gates import Gate
 
-_PROMPT_TOKENS = (
-    10,
-    20,
-    30,
-    50,
-    80,
-)  # And one as long as the traffic's, to be prefilled in chunks.
+_PROMPT_TOKENS = (10, 20, 30, 50, 80)  # And one as long as the traffic's, to prefill in chunks.
 _REPLY_TOKENS, _TOP_TOKENS = 16, 10
 _TIMEOUT_S = 300.0
 _TINY = 1e-9

@@ -1,7 +1,7 @@
 """What tuning found: as tables, as JSON, as a page, and as a config file."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,28 +18,56 @@ from firstword.tools.tuning.tuners import TuningVerdict
 from firstword.units import format_size
 
 
+@dataclass
+class TuningReport:
+    goal: Goal
+    verdicts: list[TuningVerdict] = field(default_factory=list)
+    compared: Sequence[Variant] = ()  # Each engine at its best.
+
+    def print_tables(self) -> None:
+        console = terminal.open_console()
+        for verdict in self.verdicts:
+            if finishers := _finishers(verdict):
+                title = f"{verdict.engine}, on traffic that the search did not see"
+                terminal.print_table(console, _table(title, self.goal, finishers))
+            terminal.print_checks(console, _checks(verdict))
+            for line in filter(None, (verdict.summary, verdict.command)):
+                terminal.print_line(console, line, "bold")
+        if finishers := [variant for variant in self.compared if not variant.fault]:
+            terminal.print_table(console, _table("Each engine at its best", self.goal, finishers))
+        for variant in self.compared:
+            if variant.fault:
+                terminal.print_line(console, f"{variant.name} failed: {variant.fault}", "bold red")
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "percentile": self.goal.percentile,
+            "engines": [_verdict_json(self.goal, verdict) for verdict in self.verdicts],
+            "compared": [_figures(self.goal, variant) for variant in self.compared],
+        }
+
+    def as_html(self, traffic: str, rate: float) -> str | None:
+        """The load tester's page, if anything ran for real."""
+        named = bool(self.compared)
+        notes = tuple(f"{v.engine}: " * named + line for v in self.verdicts for line in v.findings)
+        start = RunStart(
+            number=0,
+            endpoint="",
+            traffic=traffic,
+            load=Point(rate=rate, arrivals="in rounds"),
+            target=self.goal.target,
+            notes=notes,
+        )
+        runs = [_run(start, c) for c in self.compared or _finishers(self.verdicts[0]) if c.rounds]
+        checks = [check for verdict in self.verdicts for check in _checks(verdict)]
+        summaries = [f"{verdict.engine}: " * named + verdict.summary for verdict in self.verdicts]
+        return page.as_html(Results(runs), checks, summaries) if runs else None
+
+
 def _finishers(verdict: TuningVerdict) -> list[Variant]:
     """Those that ran in every round."""
     rounds = len(verdict.current.rounds)
     return [c for c in (verdict.current, *verdict.changes) if 0 < len(c.rounds) == rounds]
-
-
-def print_tables(
-    goal: Goal, verdicts: Sequence[TuningVerdict], compared: Sequence[Variant]
-) -> None:
-    console = terminal.open_console()
-    for verdict in verdicts:
-        if finishers := _finishers(verdict):
-            title = f"{verdict.engine}, on traffic that the search did not see"
-            terminal.print_table(console, _table(title, goal, finishers))
-        terminal.print_checks(console, _checks(verdict))
-        for line in filter(None, (verdict.summary, verdict.command)):
-            terminal.print_line(console, line, "bold")
-    if finishers := [variant for variant in compared if not variant.fault]:
-        terminal.print_table(console, _table("Each engine at its best", goal, finishers))
-    for variant in compared:
-        if variant.fault:
-            terminal.print_line(console, f"{variant.name} failed: {variant.fault}", "bold red")
 
 
 def _table(title: str, goal: Goal, variants: Sequence[Variant]) -> Table:
@@ -73,16 +101,6 @@ def _figures(goal: Goal, variant: Variant) -> dict[str, Any]:
     }
 
 
-def as_json(
-    goal: Goal, verdicts: Sequence[TuningVerdict], compared: Sequence[Variant]
-) -> dict[str, Any]:
-    return {
-        "percentile": goal.percentile,
-        "engines": [_verdict_json(goal, verdict) for verdict in verdicts],
-        "compared": [_figures(goal, variant) for variant in compared],
-    }
-
-
 def _verdict_json(goal: Goal, verdict: TuningVerdict) -> dict[str, Any]:
     return {
         "engine": verdict.engine,
@@ -104,29 +122,6 @@ def _checks(verdict: TuningVerdict) -> list[Check]:
         for candidate in verdict.changes
         for gate in candidate.gates
     ]
-
-
-def as_html(
-    goal: Goal,
-    verdicts: Sequence[TuningVerdict],
-    compared: Sequence[Variant],
-    traffic: str,
-    rate: float,
-) -> str | None:
-    """The load tester's page, if anything ran for real."""
-    notes = tuple(f"{v.engine}: " * bool(compared) + line for v in verdicts for line in v.findings)
-    start = RunStart(
-        number=0,
-        endpoint="",
-        traffic=traffic,
-        load=Point(rate=rate, arrivals="in rounds"),
-        target=goal.target,
-        notes=notes,
-    )
-    runs = [_run(start, c) for c in compared or _finishers(verdicts[0]) if c.rounds]
-    checks = [check for verdict in verdicts for check in _checks(verdict)]
-    summaries = [f"{verdict.engine}: " * bool(compared) + verdict.summary for verdict in verdicts]
-    return page.as_html(Results(runs), checks, summaries) if runs else None
 
 
 def write_config(out: Path, base: Path | None, flags: Values, verdict: TuningVerdict) -> str:

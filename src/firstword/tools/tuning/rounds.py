@@ -12,7 +12,7 @@ from firstword.records.record import Outcome, RequestRecord
 from firstword.records.summary import answered
 from firstword.tools.bench.dialogue import Dialogue, Script
 from firstword.tools.bench.discovery import connect
-from firstword.tools.bench.driver import Lane, drive
+from firstword.tools.bench.driver import Sender, drive
 from firstword.tools.bench.endpoint import Endpoint
 from firstword.tools.bench.pacing import run_precisely
 from firstword.tools.bench.token_counter import TokenCounter, calibrate
@@ -83,10 +83,10 @@ class Tester:
                 if primed.record.outcome is Outcome.TIMEOUT:
                     raise ServerFailed(f"it hung. {primed.record.error}")
             watching = asyncio.create_task(_watch_memory(server, sizes))
-            lanes = [Lane(0, client, script, records.append)]
+            senders = [Sender(0, client, script, records.append)]
             with suppress(TimeoutError):
                 async with asyncio.timeout(slots[-1].due_s + patience_s):
-                    await drive(lanes, window.point, window.seed)
+                    await drive(senders, window.point, window.seed)
             watching.cancel()
         hung = RequestRecord(arrival_s=time.time(), outcome=Outcome.TIMEOUT, error="It hung.")
         peak_bytes = max(*sizes, server.resident_bytes())

@@ -73,9 +73,8 @@ class Tuner:
         self._note(verdict, f"Traffic: {profile}")
         speeds = time_machines(current, calibrator, any_precision=goal.most_kl is not None)
         search = SimulatedSearch(current, speeds, goal, windows)
-        self._note(
-            verdict, f"Bottleneck: {bottleneck(goal, search.baseline, profile, speeds[current])}"
-        )
+        limit = bottleneck(goal, search.baseline, profile, speeds[current])
+        self._note(verdict, f"Bottleneck: {limit}")
         study = verdict.study = self._study(current, speeds[current])
 
         def show(trial: Trial) -> None:
@@ -95,9 +94,8 @@ class Tuner:
 
     def tune_other(self, recipe: Recipe, model: str, seconds: float) -> TuningVerdict:
         end_s, goal, tester = time.monotonic() + seconds, self.goal, Tester(self.goal)
-        verdict = TuningVerdict(
-            recipe.name, Variant("current", recipe.command(model, recipe.current))
-        )
+        current = Variant("current", recipe.command(model, recipe.current))
+        verdict = TuningVerdict(recipe.name, current)
         windows = self.source.windows(_WINDOWS, _WINDOW_REQUESTS, unseen=False)
         self._note(verdict, f"Traffic: {profile_of(windows)}")
         traffic_s = REAL_SEARCH_SHARE * seconds / _REAL_TRIALS - OVERHEAD_S
@@ -113,9 +111,8 @@ class Tuner:
                 if choices == recipe.current:
                     raise FirstwordError(f"{recipe.name} does not run as it is: {error}") from None
                 raise
-            if choices != recipe.current and trial_round.peak_bytes > (
-                goal.memory_bytes or math.inf
-            ):
+            fits = trial_round.peak_bytes <= (goal.memory_bytes or math.inf)
+            if not fits and choices != recipe.current:
                 raise ServerFailed("it took more than --memory.")
             latest[:] = trial_round.records
             return goal.score(latest, goal.target.tpot_ms)

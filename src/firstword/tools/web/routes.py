@@ -16,8 +16,8 @@ from starlette.routing import Route
 
 from firstword.errors import FirstwordError
 from firstword.serving.server.live import Live
+from firstword.tools.bench.figures import parse_number, parse_share
 from firstword.tools.explain import pace
-from firstword.tools.explain.figures import parse_number, parse_share
 from firstword.tools.explain.timeline import Timeline
 from firstword.units import parse_duration_ms, parse_duration_s
 

@@ -4,21 +4,14 @@ from collections.abc import Iterator
 
 from rich.console import Console
 
+from firstword.tools.bench import probe
 from firstword.tools.bench.output.tables import ABSENT, Table, number, percent
 from firstword.tools.bench.output.terminal import print_line, print_table
-from firstword.tools.bench.probe import (
-    Cache,
-    Interference,
-    Measurement,
-    Prefill,
-    ProbeFindings,
-    Queueing,
-)
 
 _HEADS = ("Prompt", "Users", "Tokens", "Cached", "TTFT", "Failed", "Its queue", "Its prefill")
 
 
-def print_diagnosis(console: Console, found: ProbeFindings) -> None:
+def print_diagnosis(console: Console, found: probe.ProbeFindings) -> None:
     rows = [
         *(_row("unseen", each) for each in found.prefill.readings),
         *([_row("repeated", found.cache.repeat)] if found.cache else []),
@@ -38,7 +31,7 @@ def print_diagnosis(console: Console, found: ProbeFindings) -> None:
         print_line(console, line)
 
 
-def _row(name: str, found: Measurement) -> list[str]:
+def _row(name: str, found: probe.Measurement) -> list[str]:
     counts = (found.users, found.prompt_tokens, found.cached_tokens)
     return [
         name,
@@ -50,7 +43,7 @@ def _row(name: str, found: Measurement) -> list[str]:
     ]
 
 
-def _prefill(found: Prefill) -> Iterator[str]:
+def _prefill(found: probe.Prefill) -> Iterator[str]:
     def as_reported(value: float | None) -> str:
         return "" if value is None else f" By the server's timings: {number(value)}."
 
@@ -64,7 +57,7 @@ def _prefill(found: Prefill) -> Iterator[str]:
     yield rate + as_reported(found.server_tokens_per_s)
 
 
-def _cache(found: Cache | None) -> str:
+def _cache(found: probe.Cache | None) -> str:
     if found is None:
         return "Cache: unknown, because the repeated prompt failed."
     times = f"{number(found.repeat.ttft_ms)} ms against {number(found.first.ttft_ms)}"
@@ -73,7 +66,7 @@ def _cache(found: Cache | None) -> str:
     return f"Cache: no clear benefit. A repeated prompt starts in {times}."
 
 
-def _queueing(found: Queueing) -> str:
+def _queueing(found: probe.Queueing) -> str:
     alone, last = found.readings[0], found.readings[-1]
     if found.knee_users is None:
         return f"Queueing: no knee up to {last.users} at once."
@@ -84,7 +77,7 @@ def _queueing(found: Queueing) -> str:
     )
 
 
-def _interference(found: Interference | None) -> str:
+def _interference(found: probe.Interference | None) -> str:
     if found is None:
         return "Long prompts: unknown, because no stream ran for long enough beside one."
     verb = {"none": "does not disturb"}.get(found.effect, found.effect)

@@ -6,10 +6,10 @@ from pathlib import Path
 from rich.console import Console
 
 from firstword.serving.server.cache_misses import Cause
+from firstword.tools.bench.figures import amount, duration
 from firstword.tools.bench.output.tables import Table
 from firstword.tools.bench.output.terminal import print_line, print_table
 from firstword.tools.explain.audit.accounts import Audit, BreakCost, Cost, PartCost, Pricing
-from firstword.tools.explain.figures import amount, duration
 
 _HEADS = ("Part", "Tokens", "Cached", "Time", "if cached", "Money", "if cached")
 _BREAKS = {
@@ -62,14 +62,8 @@ def print_saving(console: Console, old: PartCost, new: PartCost, file: Path, dif
 def _row(part: PartCost) -> list[str]:
     cold, warm = part.cold, part.warm
     cached = 1 - warm.tokens / cold.tokens if cold.tokens else 0
-    times, money = (duration(cold.ms), duration(warm.ms)), (1000 * cold.money, 1000 * warm.money)
-    return [
-        part.part.capitalize(),
-        f"{cold.tokens:,.0f}",
-        f"{cached:.0%}",
-        *times,
-        *map(amount, money),
-    ]
+    times, money = map(duration, (cold.ms, warm.ms)), (amount(1000 * c.money) for c in (cold, warm))
+    return [part.part.capitalize(), f"{cold.tokens:,.0f}", f"{cached:.0%}", *times, *money]
 
 
 def _print_break(console: Console, found: BreakCost) -> None:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from statistics import median
-from typing import IO, Any
+from typing import Any
 
 from firstword.errors import FirstwordError
 from firstword.records.record import PREFIX_RUN_TOKENS, Outcome, RecordWriter, RequestRecord
@@ -51,10 +51,8 @@ class Autotuner:
             self._records.append(record)
 
     def status(self) -> dict[str, Any]:
-        return {
-            "state": self._controller.state,
-            "decisions": list(map(asdict, list(self._decisions))),
-        }
+        decisions = self._decisions.copy()  # The other thread may add one meanwhile.
+        return {"state": self._controller.state, "decisions": list(map(asdict, decisions))}
 
     def close(self) -> None:
         self._closed.set()
@@ -75,24 +73,15 @@ class Autotuner:
         self._runtime.driver.configure(settings)
 
     def propose(self, current: Settings, window: Records) -> Proposal:
-        controller = self._controller
-        asked = search.Question(
-            current,
-            self._speed(window),
-            controller.goal,
-            window,
-            _SEARCH_SLICES * controller.slice_s,
-        )
-        with (
-            tempfile.TemporaryFile() as question,
-            subprocess.Popen(
-                [sys.executable, "-m", search.__name__],
-                stdin=_holding(question, pickle.dumps(asked)),
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
-            ) as process,
-        ):
+        goal, seconds = self._controller.goal, _SEARCH_SLICES * self._controller.slice_s
+        asked = search.Question(current, self._speed(window), goal, window, seconds)
+        command, pipe = [sys.executable, "-m", search.__name__], subprocess.PIPE
+        env = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+        with tempfile.TemporaryFile() as question:
+            pickle.dump(asked, question)
+            question.seek(0)
+            process = subprocess.Popen(command, stdin=question, stdout=pipe, stderr=pipe, env=env)
+        with process:
             try:
                 search.yield_to_others(process.pid)
                 answer, complaint = self._await(process)
@@ -149,9 +138,3 @@ class Autotuner:
             self._log.write(decision)
         except FirstwordError as error:
             logging.getLogger(__name__).warning("%s", error)
-
-
-def _holding(file: IO[bytes], content: bytes) -> IO[bytes]:
-    file.write(content)
-    file.seek(0)
-    return file

@@ -5,7 +5,7 @@ import re
 
 from firstword.errors import FirstwordError
 
-_NUMBER = re.compile(r"\d{1,12}(?:[.,]\d{0,12})?|[.,]\d{1,12}")
+_NUMBER = re.compile(r"(\d{1,20}([.,]\d*)?|[.,]\d+)(e-?\d\d?)?")
 
 
 def parse_number(text: str) -> float:
@@ -21,7 +21,7 @@ def parse_share(text: str) -> float:
     share = float(number.replace(",", ".")) / (100 if percent else 1) if plain else math.inf
     if share > 1:
         raise FirstwordError(f"{text!r} is not a share. Write one such as 60% or 0.6.")
-    return share
+    return round(share, 12)
 
 
 def duration(ms: float) -> str:
