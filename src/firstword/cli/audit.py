@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from firstword.cli import measuring, shared
-from firstword.cli.shared import option, parsed
+from firstword.cli.shared import field, option, parsed, switch
 from firstword.errors import FirstwordError
 from firstword.settings import DEFAULT_MODEL, Settings
 from firstword.tools.bench.figures import parse_number, parse_share
@@ -38,12 +38,8 @@ def audit(
         str, typer.Option(metavar="INPUT/CACHED/OUTPUT", help="For a million tokens.")
     ] = "1/0.1/4",
     skip_bad_rows: Annotated[bool, typer.Option("--skip-bad-rows", help="And count them.")] = False,
-    compress: Annotated[
-        bool, option(_COMPRESSION, "Write shorter prompts, and a diff.", None, "--compress")
-    ] = False,
-    keep: Annotated[
-        str | None, option(_COMPRESSION, "Also drop sentences, down to this much.", "SHARE")
-    ] = None,
+    compress: bool = switch(_COMPRESSION, "Write shorter prompts, and a diff.", "--compress"),
+    keep: str | None = field(_COMPRESSION, "Also drop sentences, down to this much.", "SHARE"),
     scorer: Annotated[str, option(_COMPRESSION, "The model that judges them.", "MODEL")] = _SCORER,
     out: Annotated[
         Path | None, option(_COMPRESSION, "Default: NAME.compressed.jsonl, beside it.", "FILE")

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from firstword.cli import measuring, shared
-from firstword.cli.shared import option
+from firstword.cli.shared import option, switch
 from firstword.units import parse_duration_s
 
 
@@ -21,16 +21,13 @@ def bench(
     load: measuring.LoadOptions,
     warmup: Annotated[int, option("Load", "Requests sent first and left out.", "N")] = 2,
     timeout: Annotated[str | None, option("Load", "For a whole request.", "TIME")] = None,
-    ttft: shared.Ttft = None,
-    tpot: shared.Tpot = None,
+    target: measuring.TargetOptions,
     share: measuring.Share = "90%",
     out: Annotated[
         Path | None, option("Output", "Every request's record. Default: bench-TIME.jsonl.", "FILE")
     ] = None,
     reporter: measuring.Reporter,
-    dry_run: Annotated[
-        bool, option("Output", "Show the plan and its cost; send nothing.", None, "--dry-run")
-    ] = False,
+    dry_run: bool = switch("Output", "Show the plan and its cost; send nothing.", "--dry-run"),
 ) -> None:
     """Time the first token of any endpoint, and compare endpoints."""
     from firstword.bench import Target
@@ -42,7 +39,7 @@ def bench(
     offered = replace(load.read(share), warmup=warmup, timeout_s=timeout_s)
     reporter.prepare(out, [traffic.prompts, traffic.trace, *map(Path, endpoints.urls or ())])
     progress = terminal.ProgressDisplay(terminal.open_console(stderr=not dry_run))
-    session = Session(tested, sent, offered, measuring.retarget(Target(), ttft, tpot), progress)
+    session = Session(tested, sent, offered, target.over(Target()), progress)
     for line in announcement.announce(session, in_full=dry_run):
         progress.say(line)
     if dry_run:

@@ -125,7 +125,7 @@ def _draw(console: "Console", timeline: Timeline) -> None:
 
     cells = max(10, min(_BAR_CELLS, console.width - 24))
     cell_ms = timeline.total_ms / cells
-    for name, start_ms, end_ms in timeline.spans:
+    for name, (start_ms, end_ms) in timeline.spans.items():
         if end_ms > start_ms:
             title, colour = _SPANS[name]
             start = min(round(start_ms / cell_ms), cells - 1)

@@ -29,17 +29,17 @@ _PHASES = {
 }
 
 
+@shared.with_groups()
 def explain(
     file: Annotated[Path, typer.Argument(help="A request log, or the records of `bench`.")],
-    ttft: shared.Ttft = None,
-    tpot: shared.Tpot = None,
+    target: measuring.TargetOptions,
     as_json: shared.JsonForWords = False,
 ) -> None:
     """Say where the time to first token went, and what would help most."""
     from firstword.tools.bench.output.terminal import open_console, plain
     from firstword.tools.explain.diagnosis import diagnose
 
-    runs = [run for run in measuring.read_results([file], ttft, tpot).runs if run.records]
+    runs = [run for run in target.read_results([file]).runs if run.records]
     if as_json:
         shared.print_json({"runs": [asdict(diagnose(run)) for run in runs]})
         return

@@ -17,6 +17,7 @@ from firstword.cli.shared import (
     write_text,
 )
 from firstword.errors import FirstwordError
+from firstword.settings import Settings
 from firstword.tools.bench.figures import parse_number, parse_share
 from firstword.units import parse_duration_ms, parse_duration_s
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 Texts = list[str] | None  # Of an option that may be repeated.
 Share = Annotated[str, option("Target", "To be on target at capacity.", "SHARE")]
+_TTFT, _TPOT = (f"Default: {1000 * time_s:g}ms." for time_s in (Settings.ttft_s, Settings.tpot_s))
 
 
 class EndpointOptions(OptionGroup):
@@ -119,6 +121,23 @@ class LoadOptions(OptionGroup):
         )
 
 
+class TargetOptions(OptionGroup):
+    ttft: str | None = field("Target", f"For the first token. {_TTFT}", "TIME")
+    tpot: str | None = field("Target", f"For each later token. {_TPOT}", "TIME")
+
+    def over(self, usual: "Target") -> "Target":
+        given = {f"{name}_ms": parse_duration_ms(text) for name, text in vars(self).items() if text}
+        return replace(usual, **given)
+
+    def read_results(self, files: Sequence[Path]) -> "Results":
+        from firstword.bench import Results
+
+        results = Results.read(*files)
+        for run in results.runs:
+            run.start = replace(run.start, target=self.over(run.start.target))
+        return results
+
+
 class Reporter(OptionGroup):
     require: Texts = field("Target", "Exit with 3 unless, say, 'ttft.p95<600ms'.", "RULE")
     baseline: Path | None = field(
@@ -182,17 +201,3 @@ def parse_prices(text: str) -> "Prices":
         raise FirstwordError("Write --prices as INPUT/CACHED/OUTPUT or INPUT/OUTPUT: 2.5/0.25/10.")
     first, *cached, last = map(parse_number, parts)
     return Prices(first, last, *cached)
-
-
-def retarget(target: "Target", ttft: str | None, tpot: str | None) -> "Target":
-    limits = {"ttft_ms": ttft, "tpot_ms": tpot}
-    return replace(target, **{key: parse_duration_ms(text) for key, text in limits.items() if text})
-
-
-def read_results(files: Sequence[Path], ttft: str | None, tpot: str | None) -> "Results":
-    from firstword.bench import Results
-
-    results = Results.read(*files)
-    for run in results.runs:
-        run.start = replace(run.start, target=retarget(run.start.target, ttft, tpot))
-    return results

@@ -14,11 +14,10 @@ def report(
     files: Annotated[
         list[Path], typer.Argument(metavar="FILE...", help="From `bench`, or a request log.")
     ],
-    ttft: shared.Ttft = None,
-    tpot: shared.Tpot = None,
+    target: measuring.TargetOptions,
     reporter: measuring.Reporter,
 ) -> None:
     """Show stored request records again, against their own target or a new one."""
     reporter.prepare(None, files)
-    if not reporter.report(measuring.read_results(files, ttft, tpot)):
+    if not reporter.report(target.read_results(files)):
         raise typer.Exit(shared.CHECK_FAILED_STATUS)

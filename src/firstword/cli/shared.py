@@ -12,7 +12,6 @@ from typing import Annotated, Any, TypeVar, get_type_hints
 import typer
 
 from firstword.errors import FirstwordError
-from firstword.settings import Settings
 
 T = TypeVar("T")
 
@@ -24,9 +23,6 @@ def option(panel: str, help: str, metavar: str | None = None, *names: str, **mor
     return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=panel, **more)
 
 
-_TTFT, _TPOT = (f"Default: {1000 * time_s:g}ms." for time_s in (Settings.ttft_s, Settings.tpot_s))
-Ttft = Annotated[str | None, option("Target", f"For the first token. {_TTFT}", "TIME")]
-Tpot = Annotated[str | None, option("Target", f"For each later token. {_TPOT}", "TIME")]
 JsonForTable = Annotated[
     bool, option("Output", "Print JSON in place of the table.", None, "--json")
 ]
@@ -58,7 +54,7 @@ class OptionGroup(SimpleNamespace):
 def field(
     panel: str, help: str, metavar: str, *names: str, default: Any = None, **more: Any
 ) -> Any:
-    """An option in a group."""
+    """An option that stands where a default does, as it must in a group."""
     return typer.Option(default, *names, help=help, metavar=metavar, rich_help_panel=panel, **more)
 
 

@@ -32,9 +32,7 @@ class _FleetOptions(OptionGroup):
 
     def hourly_costs(self) -> dict[str, float | None]:
         """Of one replica, for each kind of hardware."""
-        names = [
-            name.strip().lower() for text in self.hardware or ["here"] for name in text.split(",")
-        ]
+        names = [name.strip().lower() for name in ",".join(self.hardware or ["here"]).split(",")]
         prices = numbers("--hourly-price", [p.replace("$", "") for p in self.hourly_price or ()])
         if len(prices) not in (0, len(names)) or not all(0 <= price < 1e9 for price in prices):
             raise FirstwordError("Give one --hourly-price, zero or more, for each --hardware.")
@@ -55,8 +53,7 @@ def simulate(
     traffic: TrafficOptions,
     load: _VirtualLoadOptions,
     fleet: _FleetOptions,
-    ttft: shared.Ttft = None,
-    tpot: shared.Tpot = None,
+    target: measuring.TargetOptions,
     share: measuring.Share = "90%",
     out: Annotated[Path | None, option("Output", "Every request's record.", "FILE")] = None,
     reporter: measuring.Reporter,
@@ -74,7 +71,7 @@ def simulate(
     if fleet.hourly_price and load.find_capacity:
         raise FirstwordError("--hourly-price needs one load: give --rate, not --find-capacity.")
     here = {"precision": precision} if "here" in costs else {}
-    settings = settings_in(config, model=model, ttft=ttft, tpot=tpot, **here)
+    settings = settings_in(config, model=model, **vars(target), **here)
     workload = traffic.read().workload()
     is_replay = traffic.trace and not (load.rate or load.concurrency or load.find_capacity)
     offered = load.read(share, None if load.requests or is_replay else _USUAL_DURATION_S)

@@ -11,7 +11,7 @@ import typer
 from firstword import config_file
 from firstword.cli import measuring, shared
 from firstword.cli.model_options import ConfigOption, RecalibrateOption, settings_in
-from firstword.cli.shared import option
+from firstword.cli.shared import field, option
 from firstword.errors import FirstwordError
 from firstword.units import parse_duration_s, parse_size_bytes
 
@@ -36,17 +36,14 @@ def tune(
     budget: Annotated[str, typer.Option(metavar="TIME", help="About how long to take.")] = "10m",
     recalibrate: RecalibrateOption = False,
     sent: measuring.TrafficOptions,
-    rate: Annotated[
-        float | None, option("Traffic", "Requests a second, if not a trace's.", "R")
-    ] = None,
+    rate: float | None = field("Traffic", "Requests a second, if not a trace's.", "R"),
     arrivals: Annotated[str, option("Traffic", "poisson, constant or bursty.", "LAW")] = "poisson",
-    ttft: shared.Ttft = None,
-    tpot: shared.Tpot = None,
+    target: measuring.TargetOptions,
     percentile: Annotated[float, option("Target", "Of TTFT, to lower.", "P", min=1, max=99.9)] = 95,
     memory: Annotated[str | None, option("Target", "The most host memory to take.", "SIZE")] = None,
-    max_kl: Annotated[
-        float | None, option("Target", "Let replies change this much, as q4 does.", "KL", min=0)
-    ] = None,
+    max_kl: float | None = field(
+        "Target", "Let replies change this much, as q4 does.", "KL", min=0
+    ),
     out: Annotated[
         Path | None,
         option("Output", "For Firstword. Default: --config, or firstword.toml.", "FILE"),
@@ -70,7 +67,7 @@ def tune(
     config = config or (out if out.is_file() else None)  # The file to replace is the baseline.
     if config and _FLEET_KEYS & config_file.read_config(config).keys():
         raise FirstwordError(f"{config} is a fleet's. Tune one replica, on its share of the load.")
-    settings = settings_in(config, model=model, ttft=ttft, tpot=tpot)
+    settings = settings_in(config, model=model, **vars(target))
     if math.isnan(percentile + (max_kl or 0)):
         raise FirstwordError("--percentile and --max-kl take numbers.")
     goal = Goal(

@@ -11,13 +11,7 @@ from firstword.errors import FirstwordError
 from firstword.serving.models.checkpoint import Checkpoint, GenerationDefaults
 from firstword.serving.models.config import Config
 from firstword.serving.models.families import identify
-from firstword.serving.models.safetensors_files import (
-    INDEX_FILE,
-    SINGLE_FILE,
-    SafetensorsFiles,
-    explain_absence,
-    shard_names,
-)
+from firstword.serving.models.safetensors_files import INDEX_FILE, SafetensorsFiles, find_shards
 from firstword.serving.models.start_token import bos_text_of, prepend_bos
 from firstword.serving.models.templates import one_template
 from firstword.textfile import read_text
@@ -55,7 +49,7 @@ def check_supported(folder: Path) -> None:
 
 
 def read_folder(folder: Path, name: str, max_context: int | None) -> Checkpoint:
-    shards = _find_shards(folder)
+    shards = find_shards(folder)
     whole = Config.read(folder / "config.json")
     family, config = identify(whole, max_context)
     architecture = family.describe(config)
@@ -79,18 +73,6 @@ def read_folder(folder: Path, name: str, max_context: int | None) -> Checkpoint:
         end_tokens=architecture.known_tokens(ends),
         defaults=_defaults(generation),
     )
-
-
-def _find_shards(folder: Path) -> tuple[Path, ...]:
-    shards = tuple(folder / name for name in shard_names(folder))
-    for shard in shards:
-        if shard.is_file():
-            continue
-        present = [path.name for path in folder.iterdir()]
-        if shard.name == SINGLE_FILE:
-            raise explain_absence(str(folder), present)
-        raise FirstwordError(f"{shard} is missing, and {INDEX_FILE} lists it. Download it.")
-    return shards
 
 
 def _named_tokens(text: Config) -> dict[str, str]:

@@ -50,6 +50,15 @@ def shard_names(folder: Path) -> list[str]:
     return sorted(set(index.values.values())) or [SINGLE_FILE]
 
 
+def find_shards(folder: Path) -> tuple[Path, ...]:
+    shards = tuple(folder / name for name in shard_names(folder))
+    for missing in (shard for shard in shards if not shard.is_file()):
+        if missing.name == SINGLE_FILE:
+            raise explain_absence(str(folder), [path.name for path in folder.iterdir()])
+        raise FirstwordError(f"{missing} is missing, and {INDEX_FILE} lists it. Download it.")
+    return shards
+
+
 def explain_absence(model: str, files: Collection[str]) -> FirstwordError:
     """For a folder or a repository that has these files, and no weights that we read."""
     if ggufs := sorted(name for name in files if name.lower().endswith(".gguf")):

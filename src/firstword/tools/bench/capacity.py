@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from firstword.tools.bench.results import Capacity
+
 _BISECTIONS = 3  # They narrow a factor of two to 9%.
 _HALVINGS = 4
 
@@ -38,6 +40,12 @@ class CapacitySearch:
             self.tester_limited = True
         else:
             self.failed_rate = rate
+
+    def capacity(self, endpoint: str, share: float) -> Capacity:
+        passed, failed, limited = self.passed_rate, self.failed_rate, self.tester_limited
+        return Capacity(
+            endpoint=endpoint, share=share, rate=passed, failed_rate=failed, tester_limited=limited
+        )
 
     def costliest_rates(self) -> list[float]:
         """An upper bound for pricing: no search takes more steps, or higher rates, than these."""

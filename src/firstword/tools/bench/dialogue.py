@@ -8,14 +8,7 @@ from firstword.records.record import Outcome
 from firstword.tools.bench.client import Attempt
 from firstword.tools.bench.dialects import Json, Prompt
 from firstword.tools.bench.token_counter import TokenCounter
-from firstword.tools.traffic.workload import (
-    Part,
-    Passage,
-    PlannedConversation,
-    PlannedMessage,
-    Turn,
-    Workload,
-)
+from firstword.tools.traffic.workload import Passage, PlannedConversation, PlannedMessage, Workload
 
 _MARKER_TOKENS = 5  # What a chat template typically puts around each further message.
 
@@ -44,7 +37,7 @@ class Dialogue:
 
     def next_prompt(self) -> Prompt:
         turn, workload = self.conversation.turns[self.turn], self.script.workload
-        template_tokens = self._template_tokens(turn)
+        template_tokens = self._template_tokens()
         less_tokens = template_tokens if turn.prompt_tokens else 0
         for message in turn.messages:
             self._add(message, less_tokens)
@@ -75,17 +68,16 @@ class Dialogue:
         )
         self._messages.append({"role": message.role, "content": text, **message.fields})
         if self.script.workload.sized:
-            self._tokens += sum(map(self._tokens_in, message.parts))
+            self._tokens += sum(
+                counter.prose.count(part) * counter.scale if isinstance(part, str) else part.tokens
+                for part in message.parts
+            )
 
-    def _tokens_in(self, part: Part) -> float:
-        counter = self.script.counter
-        return counter.prose.count(part) * counter.scale if isinstance(part, str) else part.tokens
-
-    def _template_tokens(self, turn: Turn) -> float:
+    def _template_tokens(self) -> float:
         if self.turn:
             return 2 * _MARKER_TOKENS
-        counter, has_system = self.script.counter, turn.messages[0].role == "system"
-        return counter.system_template_tokens if has_system else counter.template_tokens
+        counter, first = self.script.counter, self.conversation.turns[0].messages[0]
+        return counter.system_template_tokens if first.role == "system" else counter.template_tokens
 
     def _options(self) -> Mapping[str, Any]:
         """Salts the first tool too, because some chat templates put tools before the messages."""

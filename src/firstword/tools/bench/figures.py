@@ -5,7 +5,7 @@ import re
 
 from firstword.errors import FirstwordError
 
-_NUMBER = re.compile(r"(\d{1,20}([.,]\d*)?|[.,]\d+)(e-?\d\d?)?")
+_NUMBER = re.compile(r"(\d{1,20}([.,]\d{0,20})?|[.,]\d{1,20})(e-?\d\d?)?")
 
 
 def parse_number(text: str) -> float:

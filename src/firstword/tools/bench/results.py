@@ -110,6 +110,10 @@ class Run:
             return None
         return sum(map(prices.cost, counts)) / len(counts)
 
+    @property
+    def cost_per_million(self) -> float | None:
+        return None if (cost := self.cost_per_request) is None else cost * 1e6
+
     @cached_property
     def warnings(self) -> list[str]:
         summary, found = self.summary, list(self._tester_warnings())

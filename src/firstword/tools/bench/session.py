@@ -21,7 +21,7 @@ from firstword.tools.bench.driver import Sender, drive
 from firstword.tools.bench.endpoint import Credentials, Endpoint
 from firstword.tools.bench.pacing import run_precisely, watch_lag
 from firstword.tools.bench.plan import Load, Point, Traffic, with_output_tokens
-from firstword.tools.bench.results import Capacity, Results, Run, RunEnd, RunStart
+from firstword.tools.bench.results import Results, Run, RunEnd, RunStart
 from firstword.tools.bench.spending import most_spent
 from firstword.tools.bench.token_counter import TokenCounter, calibrate, load_prose
 from firstword.tools.traffic.workload import Workload
@@ -160,13 +160,7 @@ class Session:
                     search.learn(rate, passed=passed, tester_limited=run.tester_limited)
         finally:
             for prepared, search in searches:
-                capacity = Capacity(
-                    endpoint=prepared.client.endpoint.label,
-                    share=self.load.share,
-                    rate=search.passed_rate,
-                    failed_rate=search.failed_rate,
-                    tester_limited=search.tester_limited,
-                )
+                capacity = search.capacity(prepared.client.endpoint.label, self.load.share)
                 self._results.capacities.append(capacity)
                 self._write(capacity)
 
@@ -174,9 +168,8 @@ class Session:
         return CapacitySearch(next(iter(self.load.rates), 1.0), self.load.max_rate)
 
     def _step(self, rate: float) -> Point:
-        return self.load.at_rate(
-            rate, next(iter(self.load.concurrencies), None), _LEAST_STEP_REQUESTS
-        )
+        cap = next(iter(self.load.concurrencies), None)
+        return self.load.at_rate(rate, cap, _LEAST_STEP_REQUESTS)
 
     async def _run_point(self, endpoints: Sequence[_Prepared], point: Point) -> list[Run]:
         # A trace is cut to its lengths for each tokenizer. Other traffic is the same text for all.

@@ -34,9 +34,8 @@ class ModelShape:
         config, experts, active = config.but(**_STORAGE_OPTIONS), 1, 1
         if mixture := config.choice("model_type", {**dict.fromkeys(FAMILIES), **_MIXTURES}):
             config.forbid("mlp_only_layers")
-            experts = config.whole(
-                "num_experts" if "num_experts" in config else "num_local_experts"
-            )
+            key = "num_experts" if "num_experts" in config else "num_local_experts"
+            experts = config.whole(key)
             active = config.whole("num_experts_per_tok", most=experts)
             config = config.over({"sliding_window": None}).but(
                 model_type=mixture[0],

@@ -1,13 +1,7 @@
 """When each token of a reply comes. The command and the page both draw this."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
-
-
-class Span(NamedTuple):
-    name: str
-    start_ms: float
-    end_ms: float
+from typing import Any, Self
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -44,14 +38,15 @@ class Timeline:
         return 1000 / self.step_ms if self.step_ms else None
 
     @property
-    def spans(self) -> list[Span]:
+    def spans(self) -> dict[str, tuple[float, float]]:
+        """The start and the end of each phase, in ms."""
         prefilled_ms = self.queue_ms + self.prefill_ms
-        return [
-            Span("queue", 0, self.queue_ms),
-            Span("prefill", self.queue_ms, prefilled_ms),
-            Span("first", prefilled_ms, self.ttft_ms),
-            Span("stream", self.ttft_ms, self.total_ms),
-        ]
+        return {
+            "queue": (0, self.queue_ms),
+            "prefill": (self.queue_ms, prefilled_ms),
+            "first": (prefilled_ms, self.ttft_ms),
+            "stream": (self.ttft_ms, self.total_ms),
+        }
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -64,6 +59,6 @@ class Timeline:
             "tokens_per_s": self.tokens_per_s and round(self.tokens_per_s, 3),
             "spans": [
                 {"name": name, "start_ms": round(start_ms, 3), "end_ms": round(end_ms, 3)}
-                for name, start_ms, end_ms in self.spans
+                for name, (start_ms, end_ms) in self.spans.items()
             ],
         }

@@ -9,7 +9,7 @@ from firstword.records.summary import Target, span_s
 from firstword.settings import Settings
 from firstword.tools.bench.capacity import CapacitySearch
 from firstword.tools.bench.plan import Load, Point
-from firstword.tools.bench.results import Capacity, Results, Run, RunEnd, RunStart
+from firstword.tools.bench.results import Results, Run, RunEnd, RunStart
 from firstword.tools.simulator.clients import TrafficWindow, simulate
 from firstword.tools.simulator.speed import Speed
 from firstword.tools.traffic.workload import Workload
@@ -52,13 +52,7 @@ class Simulation:
             point = load.at_rate(rate, next(iter(load.concurrencies), None), _LEAST_STEP_REQUESTS)
             runs.append(run := self.run(point, replicas))
             search.learn(rate, passed=_on_target(run) >= load.share)
-        capacity = Capacity(
-            endpoint=self._name(replicas),
-            share=load.share,
-            rate=search.passed_rate,
-            failed_rate=search.failed_rate,
-        )
-        return Results(runs, [capacity])
+        return Results(runs, [search.capacity(self._name(replicas), load.share)])
 
     def fewest_replicas(self, point: Point, share: float) -> tuple[int | None, Run]:
         """That keep `share` on target. If no number does, None and the best that can be had."""

@@ -111,8 +111,6 @@ def unseen_prompts(prompt_tokens: int, output_tokens: int, seed: int = 0) -> Wor
     def conversations() -> Iterator[PlannedConversation]:
         for number in itertools.count():
             message = user(Passage(f"unseen {seed} {number}", prompt_tokens))
-            yield PlannedConversation(
-                "", (Turn((message,), output_tokens, prompt_tokens=prompt_tokens),)
-            )
+            yield PlannedConversation.of(message, output=output_tokens, prompt=prompt_tokens)
 
     return Workload(name=f"unseen prompts of {prompt_tokens:,} tokens", conversations=conversations)

@@ -64,9 +64,7 @@ def read_prompts(path: Path, *, skip_bad_rows: bool = False, salted: bool = True
         if path.suffix.lower() in (".json", ".jsonl"):
             raise FirstwordError(f"{path}, line 1: this is not JSON.") from None
         lines = filter(None, map(str.strip, read_text(path).split("\n")))
-        found = [
-            PlannedConversation("", (Turn((user(line),), DEFAULT_OUTPUT_TOKENS),)) for line in lines
-        ]
+        found = [PlannedConversation.of(user(line), output=DEFAULT_OUTPUT_TOKENS) for line in lines]
     if not found:
         raise FirstwordError(f"{path} holds no prompts.")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 TAG_TOKENS = 4
 
@@ -45,6 +45,11 @@ class PlannedConversation:
     options: Mapping[str, Any] = field(default_factory=dict)  # Such as `tools`, in OpenAI's shape.
     start_s: float = 0.0  # Its place in a trace.
 
+    @classmethod
+    def of(cls, *messages: PlannedMessage, output: int, prompt: int | None = None) -> Self:
+        """A single request, with these lengths in tokens."""
+        return cls("", (Turn(messages, output, prompt_tokens=prompt),))
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Workload:
@@ -61,8 +66,8 @@ class Workload:
     @property
     def primers(self) -> list[PlannedConversation]:
         """Requests that warm a fresh server's prefix cache as earlier traffic would have."""
-        greetings = (Turn((message, user("Hello.")), 1) for message in self.shared)
-        return [*(PlannedConversation("", (turn,)) for turn in greetings), *self.earlier]
+        greetings = (PlannedConversation.of(each, user("Hello."), output=1) for each in self.shared)
+        return [*greetings, *self.earlier]
 
 
 def user(*parts: Part) -> PlannedMessage:

@@ -13,6 +13,7 @@ from firstword.units import format_size
 LEAST_ROUNDS = 3
 LEAST_GAIN = 0.03
 _EXACT_UP_TO = 12
+_CLEARLY_WORSE = 0.13  # A p-value that three losses in three rounds reach: 1/8.
 _FALSE_WINS = 0.04  # The chance that noise alone passes any candidate of an A/B test.
 
 
@@ -41,6 +42,15 @@ def traffic_gates(
         ),
         _gain_gate(goal, log_ratios(goal, current, candidate), candidates, before, after),
     ]
+
+
+def is_hopeless(goal: Goal, current: list[Records], candidate: list[Records]) -> bool:
+    """Whether to stop a live test early, since real users suffer from a bad candidate."""
+    errors, pace, _ = traffic_gates(goal, current, candidate)
+    losses = [-ratio for ratio in log_ratios(goal, current, candidate)]
+    if len(current) < LEAST_ROUNDS:
+        return not errors.passed
+    return not (errors.passed and pace.passed) or chance_of_luck(losses) < _CLEARLY_WORSE
 
 
 def memory_gate(goal: Goal, peak_bytes: int) -> Gate:

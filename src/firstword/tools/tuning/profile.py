@@ -75,9 +75,8 @@ def bottleneck(goal: Goal, records: Records, profile: Profile, speed: Speed) -> 
         )
     slowest_ms = goal.ttft_ms(good)
     slow = [r.timings for r in good if r.timings and (r.latency.ttft_ms or 0) >= slowest_ms]
-    queue_ms, prefill_ms = (
-        fmean(getattr(t, f) or 0 for t in slow) for f in ("queue_ms", "prefill_ms")
-    )
+    queue_ms = fmean(each.queue_ms or 0 for each in slow)
+    prefill_ms = fmean(each.prefill_ms or 0 for each in slow)
     split = f"The slower requests wait {queue_ms:,.0f} ms, and read for {prefill_ms:,.0f} ms."
     if prefill_ms >= queue_ms:
         return f"reading prompts, which scheduling changes little. {split}"

@@ -102,15 +102,13 @@ def _parts(command: object) -> list[list[str]]:
 
 
 def _distribution(name: str, option: Any) -> BaseDistribution:
+    for key in option if isinstance(option, dict) else ():
+        check_key(key, _OPTION_KEYS, name)
     match option:
         case [_, *_] if all(isinstance(choice, str | int | float) for choice in option):
             return CategoricalDistribution(option)
-        case dict():
-            for key in option:
-                check_key(key, _OPTION_KEYS, name)
-            if "choices" in option:
-                return _distribution(name, option["choices"])
-    match option:
+        case {"choices": choices}:
+            return _distribution(name, choices)
         case {"from": int() | float() as low, "to": int() | float() as high} if (
             -1e15 < low <= high < 1e15
         ):

@@ -121,9 +121,8 @@ class SimulatedSearch:
 
     def _settings(self, choices: Choices) -> Settings:
         fields = dict(choices)
-        settings: Settings = replace(
-            self._machines.get(fields.pop("machine", ""), self.current), **fields
-        )
+        timed = self._machines.get(fields.pop("machine", ""), self.current)
+        settings: Settings = replace(timed, **fields)
         return replace(settings, draft_model=None) if settings.speculate == "off" else settings
 
     def _simulate(

@@ -9,14 +9,7 @@ from typing import Protocol
 from firstword.errors import FirstwordError
 from firstword.tools.bench.plan import Point, Traffic
 from firstword.tools.simulator.clients import TrafficWindow
-from firstword.tools.traffic.workload import (
-    Part,
-    Passage,
-    PlannedConversation,
-    Turn,
-    Workload,
-    user,
-)
+from firstword.tools.traffic.workload import Part, Passage, PlannedConversation, Workload, user
 
 LEAST_TRACE_REQUESTS = 100
 _LONGEST_PAUSE_S = 10.0  # Longer gaps in a trace are cut to this.
@@ -84,10 +77,9 @@ class Recorded:
         self.rate = len(rows) / self._rows[-1].start_s
 
     def windows(self, count: int, requests: int, *, unseen: bool) -> list[TrafficWindow]:
-        places = (
-            _window_rows(self._rows, index, count, requests, unseen) for index in range(count)
-        )
-        excerpts = (_excerpt(self._workload, self._rows, place) for place in places)
+        rows = self._rows
+        places = (_window_rows(rows, index, count, requests, unseen) for index in range(count))
+        excerpts = (_excerpt(self._workload, rows, place) for place in places)
         return [
             TrafficWindow(each, Point(arrivals="trace", requests=each.requests))
             for each in excerpts
@@ -145,7 +137,7 @@ def _prefixes_seen(
         (runs, sum(run.tokens for run in runs if isinstance(run, Passage))) for runs in prefixes
     )
     return tuple(
-        PlannedConversation("", (Turn((user(*runs),), 1, prompt_tokens=round(tokens)),))
+        PlannedConversation.of(user(*runs), output=1, prompt=round(tokens))
         for runs, tokens in sized
         if tokens >= _LEAST_PRIMED_TOKENS
     )

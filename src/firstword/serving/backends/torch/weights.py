@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from firstword.errors import FirstwordError
 from firstword.serving.backends.torch import reference
-from firstword.serving.backends.torch.linear import FP8_UNIT, Linear
+from firstword.serving.backends.torch.kernels import Kernels
 from firstword.serving.models.architecture import Architecture
 from firstword.serving.models.checkpoint import Weights
 from firstword.settings import TorchPrecision
@@ -23,7 +24,29 @@ DTYPES: dict[TorchPrecision, torch.dtype] = {
     "fp8": torch.bfloat16,
     "f32": torch.float32,
 }
+FP8_UNIT = 16  # Both sides of an FP8 matrix must be multiples of this.
 _BATCH_WEIGHTS = 1 << 22  # Read at a time, so that the host needs little memory.
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    matrix: Tensor  # (outputs, inputs)
+    bias: Tensor | None = None
+    scales: Tensor | None = None  # (1, outputs), if the matrix is FP8.
+
+    def apply(self, rows: Tensor, kernels: Kernels) -> Tensor:
+        if self.scales is None:
+            return functional.linear(rows, self.matrix, self.bias)
+        quantized, row_scales = kernels.quantize_fp8(rows)
+        return torch._scaled_mm(  # Private, but PyTorch 2.9 has no public FP8 product.
+            quantized,
+            self.matrix.t(),  # It must be column-major.
+            row_scales,
+            self.scales,
+            bias=self.bias,
+            out_dtype=rows.dtype,
+            use_fast_accum=True,
+        )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

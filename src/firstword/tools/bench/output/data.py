@@ -51,7 +51,7 @@ def rounded(value: Any) -> Any:
 
 
 def _run(run: Run) -> dict[str, Any]:
-    start, cost = run.start, run.cost_per_request
+    start = run.start
     return {
         "endpoint": start.endpoint,
         "url": start.url,
@@ -65,8 +65,8 @@ def _run(run: Run) -> dict[str, Any]:
         **_figures(run.summary),
         "answered_per_s": run.summary.answered_per_s,
         "output_tokens_per_s": run.summary.output_tokens_per_s,
-        "cost_per_request": cost,
-        "cost_per_million_requests": None if cost is None else cost * 1e6,
+        "cost_per_request": run.cost_per_request,
+        "cost_per_million_requests": run.cost_per_million,
         "duration_s": run.end and run.end.duration_s,
         "most_open": run.end and run.end.most_open,
         "tester_lag_p99_ms": run.end and run.end.lag_p99_ms,

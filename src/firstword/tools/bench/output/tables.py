@@ -52,7 +52,7 @@ def overview(runs: Sequence[Run]) -> Table:
         "Tokens/s": lambda run: number(run.summary.output_tokens_per_s),
     }
     if any(run.start.prices for run in runs):
-        columns["Cost a million"] = _cost_of_a_million
+        columns["Cost a million"] = lambda run: money(run.cost_per_million)
     rows = [[cell(run) for cell in columns.values()] for run in runs]
     return Table("Every run", list(columns), rows, text_columns=2)
 
@@ -145,13 +145,8 @@ def _figures(run: Run) -> Iterator[tuple[str, str]]:
     yield "Connection p50", _point(latencies.connect_ms, "p50")
     yield "TLS p50", _point(latencies.tls_ms, "p50")
     yield "Cost a request", money(run.cost_per_request)
-    yield "Cost a million requests", _cost_of_a_million(run)
+    yield "Cost a million requests", money(run.cost_per_million)
     yield "Tester's lag p99", number(run.end.lag_p99_ms if run.end else None)
-
-
-def _cost_of_a_million(run: Run) -> str:
-    cost = run.cost_per_request
-    return money(None if cost is None else cost * 1e6)
 
 
 def _lengths(lengths: Lengths) -> str:

@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 from tokenizers import Tokenizer
@@ -80,19 +81,19 @@ class Auditor:
         self._cached = list(cached_tokens(self._units))
 
     def audit(self) -> Audit:
-        parts = self._parts()
-        total = _total(parts)
-        kinds, before, waste = list(Waste), total.cold, {}
+        kinds, before, waste = list(Waste), self.total().cold, {}
         for count, kind in enumerate(kinds, 1):  # Each on top of the last, so that they add up.
             after = self._cost_without(kinds[:count])
             if before.tokens - after.tokens >= _LEAST_TOKENS:
                 waste[kind] = before.less(after)
             before = after
-        return Audit(len(self._requests), total, parts, self._breaks(), waste)
+        return Audit(len(self._requests), self.total(), self._parts, self._breaks(), waste)
 
     def total(self) -> PartCost:
-        return _total(self._parts())
+        parts = self._parts
+        return PartCost("all", Cost.total(p.cold for p in parts), Cost.total(p.warm for p in parts))
 
+    @cached_property
     def _parts(self) -> list[PartCost]:
         cold: dict[PromptPart, list[Cost]] = defaultdict(list)
         warm: dict[PromptPart, list[Cost]] = defaultdict(list)
@@ -135,10 +136,6 @@ class Auditor:
         money = ((new - start) * pricing.cached_price + (end - new) * pricing.input_price) / 1e6
         count = len(self._requests)
         return Cost((end - new) / count, pricing.prefill_ms(new, end) / count, money / count)
-
-
-def _total(parts: Sequence[PartCost]) -> PartCost:
-    return PartCost("all", Cost.total(p.cold for p in parts), Cost.total(p.warm for p in parts))
 
 
 def _length(units: Iterable[Unit]) -> int:

@@ -9,13 +9,7 @@ from typing import Any, ClassVar, Protocol
 from firstword.config_file import differences, in_words
 from firstword.records.record import Outcome, RequestRecord
 from firstword.settings import Settings
-from firstword.tools.tuning.gates import (
-    LEAST_ROUNDS,
-    Gate,
-    chance_of_luck,
-    log_ratios,
-    traffic_gates,
-)
+from firstword.tools.tuning.gates import Gate, is_hopeless, traffic_gates
 from firstword.tools.tuning.goal import Goal, Records
 from firstword.tools.tuning.live import drift
 
@@ -24,7 +18,6 @@ LEAST_REQUESTS = 100
 ROUNDS = 8
 _SETTLING_SHARE = 0.1  # Skipped at a slice's start, where the other side's queue still lingers.
 _LEAST_SLICE_REQUESTS = 5
-_CLEARLY_WORSE = 0.13  # A p-value that three losses in three rounds reach: 1/8.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -130,7 +123,7 @@ class Controller:
             rounds.append((slices[0], slices[1]))
             self.server.configure(self.settings)
             self.server.wait(_SETTLING_SHARE * self.slice_s)
-            if _is_hopeless(self.goal, *self._records_by_side(rounds)):
+            if is_hopeless(self.goal, *self._records_by_side(rounds)):
                 break
         else:
             self.server.wait(self.slice_s)  # The slowest requests end last, and matter most.
@@ -161,12 +154,3 @@ class Controller:
             waited_ms = record.latency.ttft_ms or record.latency.total_ms or 0
             return waited_ms > self.goal.target.ttft_ms
         return record.outcome is not Outcome.INVALID
-
-
-def _is_hopeless(goal: Goal, current: list[Records], candidate: list[Records]) -> bool:
-    """Whether to stop early, since real users suffer from a bad candidate."""
-    errors, pace, _ = traffic_gates(goal, current, candidate)
-    losses = [-ratio for ratio in log_ratios(goal, current, candidate)]
-    if len(current) < LEAST_ROUNDS:
-        return not errors.passed
-    return not (errors.passed and pace.passed) or chance_of_luck(losses) < _CLEARLY_WORSE
