@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from firstword.tools.bench.results import Capacity
+
 _BISECTIONS = 3  # They narrow a factor of two to 9%.
 _HALVINGS = 4
 
@@ -21,11 +23,8 @@ class CapacitySearch:
         if self.tester_limited:
             return None
         if passed and failed:
-            return (
-                _three_figures(math.sqrt(passed * failed))
-                if self._bisections < _BISECTIONS
-                else None
-            )
+            middle = float(f"{math.sqrt(passed * failed):.3g}")
+            return middle if self._bisections < _BISECTIONS else None
         if passed:
             return min(2 * passed, self.max_rate) if passed < self.max_rate else None
         if failed:
@@ -42,6 +41,12 @@ class CapacitySearch:
         else:
             self.failed_rate = rate
 
+    def capacity(self, endpoint: str, share: float) -> Capacity:
+        passed, failed, limited = self.passed_rate, self.failed_rate, self.tester_limited
+        return Capacity(
+            endpoint=endpoint, share=share, rate=passed, failed_rate=failed, tester_limited=limited
+        )
+
     def costliest_rates(self) -> list[float]:
         """An upper bound for pricing: no search takes more steps, or higher rates, than these."""
         doublings = math.ceil(math.log2(self.max_rate / self._start))
@@ -51,7 +56,3 @@ class CapacitySearch:
     @property
     def _start(self) -> float:
         return min(self.first_rate, self.max_rate)
-
-
-def _three_figures(rate: float) -> float:
-    return float(f"{rate:.3g}")
