@@ -41,6 +41,9 @@ def parse_duration_ms(text: str) -> float:
 
 
 def parse_size_bytes(text: str) -> int:
+    """Read `512MB`, `2GB` or `1.5GiB`. Only `0` needs no unit."""
+    if text.strip() == "0":
+        return 0
     if not (found := _SIZE.fullmatch(text.strip())):
         raise FirstwordError(f"{text!r} is not a size. Write one like 512MB, 2GB or 1.5GiB.")
     number, prefix, binary = found.groups()

@@ -3,7 +3,7 @@
 import pytest
 from jsonschema import Draft202012Validator, ValidationError
 
-from tests.server.wire import CHAT, RESPONSES, body_for, call, check, document, user
+from tests.server.wire import CHAT, RESPONSES, ask, body_for, call, check, document, user
 
 
 def test_every_schema_is_well_formed(server):
@@ -13,13 +13,17 @@ def test_every_schema_is_well_formed(server):
 
 def test_every_route_is_there_and_answers_as_described(server):
     for path, operations in document(server)["paths"].items():
-        ((method, operation),) = operations.items()
-        answer = call(server, path, {} if method == "post" else None)
-        described = operation["responses"][str(answer.status)]
-        assert answer.headers.get_content_type() in described["content"]
-        if path != "/metrics":
-            check(server, answer.json, described)
-        assert call(server, path, method="DELETE").status == 405
+        for method, operation in operations.items():
+            stored = (
+                ask(server, RESPONSES, ask, body_for(RESPONSES))["id"] if "_id}" in path else ""
+            )
+            place = path.replace("{response_id}", stored)
+            answer = call(server, place, {} if method == "post" else None, method=method.upper())
+            described = operation["responses"][str(answer.status)]
+            assert answer.headers.get_content_type() in described["content"]
+            if path != "/metrics":
+                check(server, answer.json, described)
+        assert call(server, path, method="PUT").status == 405
 
 
 @pytest.mark.parametrize(

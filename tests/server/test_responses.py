@@ -76,3 +76,39 @@ def test_prewarming_reads_the_prompt_and_says_nothing(client):
     assert (warmed.status, warmed.output) == ("completed", [])
     usage = client.responses.create(**asked).usage
     assert usage.input_tokens_details.cached_tokens == usage.input_tokens - 1
+
+
+def test_a_custom_call_in_a_namespace_streams_its_text_and_is_continued(client):
+    text = {"type": "grammar", "syntax": "regex", "definition": 'say "(yes|no)"'}
+    tool = {"type": "custom", "name": "speak", "format": text}
+    tools = [{"type": "namespace", "name": "voice", "description": "", "tools": [tool]}]
+    with client.responses.stream(
+        **ASKED, tools=tools, tool_choice={"type": "custom", "name": "speak"}
+    ) as stream:
+        events, reply = list(stream), stream.get_final_response()
+    assert kinds(events)[2:] == [
+        *("output_item.added", "custom_tool_call_input.delta", "custom_tool_call_input.done"),
+        *("output_item.done", "completed"),
+    ]
+    (made,) = reply.output
+    assert (made.type, made.namespace, made.name) == ("custom_tool_call", "voice", "speak")
+    assert made.input in ('say "yes"', 'say "no"')
+    assert "".join(e.delta for e in events if e.type.endswith("delta")) == made.input
+    result = {"type": "custom_tool_call_output", "call_id": made.call_id, "output": "Done"}
+    usage = client.responses.create(
+        model="", input=[result], tools=tools, previous_response_id=reply.id, max_output_tokens=1
+    ).usage
+    assert usage.input_tokens_details.cached_tokens >= reply.usage.input_tokens
+
+
+def test_a_hosted_tool_is_left_out_and_named(server):
+    plain = ask(server, RESPONSES, body_for(RESPONSES, tools=[TOOL]))
+    reply = ask(server, RESPONSES, body_for(RESPONSES, tools=[TOOL, {"type": "web_search"}]))
+    assert (reply["ignored_tools"], "ignored_tools" in plain) == (["web_search"], False)
+    assert reply["usage"]["input_tokens"] == plain["usage"]["input_tokens"]
+
+
+def test_a_stop_is_obeyed(client):
+    whole = client.responses.create(**ASKED, max_output_tokens=8).output_text
+    stopped = client.responses.create(**ASKED, max_output_tokens=8, extra_body={"stop": " "})
+    assert stopped.output_text == whole.partition(" ")[0] != whole

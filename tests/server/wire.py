@@ -7,6 +7,7 @@ from functools import cache
 from http.client import HTTPConnection, HTTPMessage
 
 from jsonschema import Draft202012Validator
+from websockets.sync.client import connect as connect_socket
 
 CHAT, TEXT, RESPONSES, MESSAGES = (
     f"/v1/{route}" for route in ("chat/completions", "completions", "responses", "messages")
@@ -73,6 +74,30 @@ def call(server, path, body=None, headers=None, method=None):
     with connect(server) as connection:
         send(connection, path, body, headers, method)
         return receive(connection)
+
+
+def open_socket(server, headers=None, **options):
+    url = server.url.replace("http", "ws", 1) + RESPONSES
+    return connect_socket(url, additional_headers=headers, proxy=None, max_size=None, **options)
+
+
+def create(socket, **fields):
+    socket.send(json.dumps({"type": "response.create", **fields}))
+
+
+def until_end(socket):
+    """The events up to the next one that ends a response."""
+    ends, events = ("error", "response.completed", "response.incomplete", "response.failed"), []
+    while not events or events[-1]["type"] not in ends:
+        events.append(json.loads(socket.recv(120)))
+    return events
+
+
+def answered(socket, **fields):
+    create(socket, **fields)
+    last = until_end(socket)[-1]
+    assert last["type"] in ("response.completed", "response.incomplete"), last
+    return last["response"]
 
 
 def ask(server, path, body, headers=None):

@@ -59,6 +59,7 @@ def _serve_here(settings: Settings, options: ServerOptions) -> None:
     from firstword.serving.server.access import Access
     from firstword.serving.server.app import create_app
     from firstword.serving.server.live import Live
+    from firstword.serving.server.openai.responses.store import ResponseStore
     from firstword.serving.server.request_log import RequestLog
     from firstword.serving.server.service import Service
     from firstword.serving.server.warm_file import read_warm_file
@@ -85,7 +86,8 @@ def _serve_here(settings: Settings, options: ServerOptions) -> None:
             log.subscribers.append(opened.enter_context(closing(tuner)).add)
             tuning = tuner.status
         url = process.local_url(listener)
-        app = create_app(service, access, page_routes(Live(runtime, service.recent, tuning)))
+        store = ResponseStore(options.response_store_bytes, options.response_store_age_s)
+        app = create_app(service, access, page_routes(Live(runtime, service.recent, tuning)), store)
         process.serve(
             app, listener, lambda: announce(runtime, access, url), options.max_connections
         )

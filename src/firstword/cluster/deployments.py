@@ -5,9 +5,7 @@ from typing import Any
 from ray import serve
 from ray.serve.config import AutoscalingConfig
 from ray.serve.handle import DeploymentHandle
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from firstword.cluster.confinement import listen_only_where_the_node_does
 from firstword.cluster.fleet import Fleet
@@ -47,7 +45,8 @@ def bind_replicas(plan: FleetConfig) -> serve.Application:
 
 
 def bind_gateway(plan: FleetConfig) -> serve.Application:
-    deployment = serve.deployment(_Ingress, name="Gateway", ray_actor_options=_actor(0), **_COMMON)
+    ingress: type = serve.ingress()(_Ingress)
+    deployment = serve.deployment(ingress, name="Gateway", ray_actor_options=_actor(0), **_COMMON)
     return deployment.bind(plan, bind_replicas(plan))
 
 
@@ -76,15 +75,5 @@ class _Ingress:
         journal = Journal(plan.request_log)
         self._app = Gateway(plan, Fleet(replicas, journal), journal).app
 
-    async def __call__(self, _: Request) -> Response:
-        return _Delegated(self._app)
-
-
-class _Delegated(Response):
-    """Ray Serve calls a response with the request's own scope, and its body still unread."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._app(scope, receive, send)
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return self._app

@@ -1,4 +1,4 @@
-"""The fleet's one address. It guards, routes, and answers what concerns all the replicas."""
+"""The fleet's one address. It guards, routes, stores responses, and sums up the replicas."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -29,7 +29,8 @@ from firstword.records.summary import Target
 from firstword.serving.server.bodies import read_content
 from firstword.serving.server.delivery import json_response
 from firstword.serving.server.live import summarize
-from firstword.serving.server.routes import refuse
+from firstword.serving.server.openai.responses.store import ResponseStore
+from firstword.serving.server.routes import refuse, stateful_routes
 from firstword.tools.web.routes import page_routes
 from firstword.units import parse_duration_s
 
@@ -47,7 +48,9 @@ class Gateway:
         self._hasher, self._table = PrefixHasher(plan.warm), RoutingTable()
         self._totals = Totals(plan.settings.model)
         self._fetching: asyncio.Task[None] | None = None
+        store = ResponseStore(plan.response_store_bytes, plan.response_store_age_s)
         routes = [
+            *stateful_routes(store, self._forward, self._forward),
             Route("/metrics", self._metrics),
             Route("/pages/live", self._live),
             *(route for route in page_routes() if route.path != "/pages/about"),
@@ -61,7 +64,7 @@ class Gateway:
         arrival_s, attempts = time(), count()
         forwarded = ForwardedRequest(
             method=request.method,
-            path=f"/{request.path_params['path']}",
+            path=request.scope["path"].removeprefix(request.scope.get("root_path", "").rstrip("/")),
             query=request.scope["query_string"],
             headers=[header for header in request.headers.raw if header[0] not in _SECRET_HEADERS],
             body=await read_content(request),

@@ -42,6 +42,8 @@ class FleetConfig:
     warm: Sequence[Conversation] = ()
     share_miss_hints: bool = False
     request_log: Path | None = None
+    response_store_bytes: int = ServerOptions.response_store_bytes
+    response_store_age_s: float = ServerOptions.response_store_age_s
 
     @classmethod
     def of(cls, settings: Settings, options: ServerOptions, *, loopback: bool) -> Self:
@@ -53,6 +55,8 @@ class FleetConfig:
             warm=[prompt for path in options.warm for prompt in read_warm_file(path)],
             share_miss_hints=options.share_miss_hints,
             request_log=options.request_log,
+            response_store_bytes=options.response_store_bytes,
+            response_store_age_s=options.response_store_age_s,
         )
 
     def __post_init__(self) -> None:
@@ -82,7 +86,8 @@ def share_of_node(
 
     Caches take memory only as they fill, so each gets a fixed share, and not what is free now.
     """
-    cache_bytes = settings.cache_bytes or min(USUAL_CACHE_BYTES, available_bytes // 2 // replicas)
+    if (cache_bytes := settings.cache_bytes) is None:
+        cache_bytes = min(USUAL_CACHE_BYTES, available_bytes // 2 // replicas)
     return replace(
         settings,
         # A replica must not find, and take, a GPU that Ray has not given it.

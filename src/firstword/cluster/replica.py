@@ -1,4 +1,4 @@
-"""One model with its own cache: a whole server, but for the socket and the guards."""
+"""One model with its own cache: a whole server, but for the socket, guards and stored responses."""
 
 import asyncio
 import sys
@@ -10,7 +10,6 @@ from typing import Any
 
 import ray
 from ray import serve
-from starlette.types import ASGIApp
 
 from firstword import machine
 from firstword.cluster.confinement import listen_only_where_the_node_does
@@ -20,19 +19,11 @@ from firstword.cluster.journal import PendingRecords
 from firstword.cluster.messages import ForwardedRequest, Frame, LoadReport, ReplicaStatus
 from firstword.cluster.plan import FleetConfig, share_of_node
 from firstword.serving.assembly import build_runtime
-from firstword.serving.server.access import Access
-from firstword.serving.server.app import create_app
+from firstword.serving.server.app import create_api
 from firstword.serving.server.live import Live
 from firstword.serving.server.service import Service
 from firstword.settings import Settings
 from firstword.tools.web.routes import page_routes
-
-
-class _Vouched(Access):
-    """The gateway has checked the caller, and says who it is."""
-
-    def guard(self, app: ASGIApp) -> ASGIApp:
-        return app
 
 
 class Replica:
@@ -88,8 +79,8 @@ class Replica:
         hints = plan.share_miss_hints or plan.access.private
         service = Service(runtime, self._records.add, hint_across_callers=hints)
         self._metrics, processor = service.metrics, runtime.processor
-        self._app = create_app(
-            service, _Vouched(plan.access.key_digests), page_routes(Live(runtime, ()))
+        self._app = create_api(
+            service, page_routes(Live(runtime, ())), keyed=bool(plan.access.key_digests)
         )
         report = self._report()
         self._description = [

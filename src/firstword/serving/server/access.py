@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import Request
+from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from firstword.errors import FirstwordError
@@ -52,14 +52,14 @@ class Access:
             app = CORSMiddleware(
                 app,
                 allow_origins=self.origins,
-                allow_methods=("GET", "POST"),
+                allow_methods=("GET", "POST", "DELETE"),
                 allow_headers=(ANY,),
                 allow_private_network=True,
                 expose_headers=("retry-after",),
             )
         return _after(self._check_source, app) if self.loopback or self.hosts else app
 
-    def _check_source(self, request: Request) -> None:
+    def _check_source(self, request: HTTPConnection) -> None:
         """Any web page can send to loopback, and by rebinding its own name can read the reply."""
         host = request.headers.get("host", "localhost").lower()
         name, origin = _host_name(host), request.headers.get("origin", "").lower()
@@ -78,7 +78,7 @@ class Access:
                 "or with --allow-host if that is a proxy for it.",
             )
 
-    def _identify(self, request: Request) -> None:
+    def _identify(self, request: HTTPConnection) -> None:
         request.state.tenant = ""
         path = request.scope["path"]
         if not self.key_digests or path in _OPEN_PATHS or path.startswith("/assets/"):
@@ -101,9 +101,12 @@ class Access:
         )
 
 
-def _after(check: Callable[[Request], None], app: ASGIApp) -> ASGIApp:
+def _after(check: Callable[[HTTPConnection], None], app: ASGIApp) -> ASGIApp:
     async def checked(scope: Scope, receive: Receive, send: Send) -> None:
-        request, answer = Request(scope), app
+        if scope["type"] == "lifespan":
+            await app(scope, receive, send)
+            return
+        request, answer = HTTPConnection(scope), app
         try:
             check(request)
         except HTTPException as error:

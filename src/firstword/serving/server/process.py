@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 
 from firstword.errors import FirstwordError
 from firstword.serving.server import limits
-from firstword.serving.server.connections import limited_protocol
+from firstword.serving.server.connections import LimitedSocket, limited_protocol
 from firstword.settings import ServerOptions
 
 DRAIN_S = 120
@@ -59,7 +59,10 @@ async def serve_on_this_loop(
     config = uvicorn.Config(
         app,
         http=limited_protocol(most_connections),
-        ws="none",
+        ws=LimitedSocket,
+        ws_max_size=limits.BODY_BYTES,
+        ws_per_message_deflate=False,
+        ws_ping_timeout=None,  # Some clients answer pings only while they await a reply.
         lifespan="off",
         log_level="warning",
         access_log=False,

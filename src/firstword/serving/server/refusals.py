@@ -25,6 +25,10 @@ _ANTHROPIC_TYPES = {
 }
 
 
+class NotFound(InvalidRequest):
+    """The request names something that is not stored."""
+
+
 class ErrorFormat(Enum):
     OPENAI = auto()
     RESPONSES = auto()  # As OpenAI's, except inside a stream.
@@ -43,7 +47,8 @@ class Refusal:
     def of(cls, error: Exception) -> Self:
         match error:
             case InvalidRequest():
-                return cls(400, str(error), error.param, error.code)
+                status = 404 if isinstance(error, NotFound) else 400
+                return cls(status, str(error), error.param, error.code)
             case ClientDisconnect():
                 return cls(400, "The body ended early.")
             case HTTPException():

@@ -1,5 +1,6 @@
 """Describes the routes in OpenAPI 3.1, from the very classes that check their requests."""
 
+import re
 from typing import Any
 
 from pydantic import BaseModel
@@ -7,17 +8,20 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_jso
 from pydantic_core import core_schema
 
 from firstword.serving.server.bodies import Body, Json
+from firstword.serving.server.openai.responses.stored import MOST_PAGE_ITEMS, USUAL_PAGE_ITEMS
 from firstword.serving.server.openapi import shapes
 from firstword.serving.server.options import GenerationOptions
 from firstword.serving.server.refusals import ErrorFormat
-from firstword.serving.server.routes import ROUTES, ApiRoute
+from firstword.serving.server.routes import ROUTES, STORE_ROUTES, ApiRoute
 
 _REFUSALS = {
     400: "The request is wrong, or asks for what is not supported.",
     401: "The API key is missing or wrong.",
     403: "The Host or the Origin is foreign.",
+    404: "No such response or item is stored.",
     413: "The body is too large.",
     429: "The server is overloaded. Retry-After says for how many seconds.",
+    431: "The request line and headers are too large.",
     503: "The engine has stopped.",
 }
 _KEY_SCHEMES = {
@@ -28,28 +32,40 @@ _TARGETS = {
     "x-slo-ttft-ms": "Target for the time to first token.",
     "x-slo-tpot-ms": "Target for the time per later token.",
 }
+_PAGING = {
+    "after": {"type": "string"},
+    "limit": {
+        "type": "integer",
+        "minimum": 1,
+        "maximum": MOST_PAGE_ITEMS,
+        "default": USUAL_PAGE_ITEMS,
+    },
+    "order": {"enum": ["asc", "desc"], "default": "desc"},
+}
 _REFERENCE = "#/components/schemas/{model}"
 
 
 def describe_api(*, needs_key: bool) -> Json:
     kinds: list[type[BaseModel]] = [shapes.OpenAIError, shapes.AnthropicError]
-    kinds += (kind for route in ROUTES for kind in (route.body, route.reply) if kind)
+    routes: list[ApiRoute[Any]] = [*ROUTES, *STORE_ROUTES]
+    paths: dict[str, Json] = {}
+    for route in routes:
+        operations = paths.setdefault(route.path.replace(":path", ""), {})
+        operations[route.method.lower()] = _operation(route)
+    kinds += (kind for route in routes for kind in (route.body, route.reply) if kind)
     _, schemas = models_json_schema(
         [(kind, "validation") for kind in kinds], ref_template=_REFERENCE, schema_generator=_Schemas
     )
     return {
         "openapi": "3.1.0",
         "info": {"title": "Firstword", "version": "1"},
-        "paths": {
-            route.path.replace(":path", ""): {route.method.lower(): _operation(route)}
-            for route in ROUTES
-        },
+        "paths": paths,
         "components": {"schemas": schemas["$defs"], "securitySchemes": _KEY_SCHEMES},
         "security": [{name: []} for name in _KEY_SCHEMES if needs_key],
     }
 
 
-def _operation(route: ApiRoute) -> Json:
+def _operation(route: ApiRoute[Any]) -> Json:
     body, reply = route.body, route.reply
     content = _json(reply) if reply else {"text/plain": {"schema": {"type": "string"}}}
     anthropic = route.errors is ErrorFormat.ANTHROPIC
@@ -66,17 +82,23 @@ def _operation(route: ApiRoute) -> Json:
             {"name": name, "in": "header", "description": meaning, "schema": positive}
             for name, meaning in _TARGETS.items()
         ]
-    if "{model" in route.path:
+    if named := re.search(r"\{(\w+)", route.path):
         line = {"type": "string", "pattern": r"^[^\n]+$"}
         operation["parameters"] = [
-            {"name": "model", "in": "path", "required": True, "schema": line}
+            {"name": named[1], "in": "path", "required": True, "schema": line}
         ]
+    if reply is shapes.InputItems:
+        operation["parameters"] += (
+            {"name": name, "in": "query", "schema": schema} for name, schema in _PAGING.items()
+        )
+    stateful = route.path.startswith("/v1/responses")
+    possible = {400: body or stateful, 401: route.needs_key, 404: stateful, 413: body}
     if not route.needs_key:
         operation["security"] = []
     operation["responses"] = {"200": {"description": "The reply.", "content": content}} | {
         str(status): {"description": meaning, "content": error}
         for status, meaning in _REFUSALS.items()
-        if (body or status not in (400, 413)) and (route.needs_key or status != 401)
+        if possible.get(status, True)
     }
     return operation
 

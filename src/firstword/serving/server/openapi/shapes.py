@@ -8,6 +8,7 @@ from firstword.serving.server.bodies import Json
 from firstword.serving.server.cache_misses import Cause
 
 Status = Literal["in_progress", "completed", "incomplete"]
+IgnoredTools = Annotated[list[str], Field(description="The types of tools that were left out.")]
 
 
 class Shape(BaseModel):
@@ -81,11 +82,22 @@ class ReplyCall(Shape):
     function: ReplyFunction
 
 
+class ReplyCustom(Shape):
+    name: str
+    input: str
+
+
+class ReplyCustomCall(Shape):
+    id: str
+    type: Literal["custom"]
+    custom: ReplyCustom
+
+
 class ReplyMessage(Shape):
     role: Literal["assistant"]
     content: str | None
     reasoning_content: str = ""
-    tool_calls: list[ReplyCall] = []
+    tool_calls: list[ReplyCall | ReplyCustomCall] = []
 
 
 class ChatChoice(Shape):
@@ -145,6 +157,13 @@ class OutputReasoning(_Output):
 class OutputCall(_Output, ReplyFunction):
     type: Literal["function_call"]
     call_id: str
+    namespace: str = ""
+
+
+class OutputCustomCall(_Output, ReplyCustom):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    namespace: str = ""
 
 
 class IncompleteDetails(Shape):
@@ -169,7 +188,7 @@ class Response(_Output):
     model: str
     error: None
     incomplete_details: IncompleteDetails | None
-    output: list[OutputMessage | OutputReasoning | OutputCall]
+    output: list[OutputMessage | OutputReasoning | OutputCall | OutputCustomCall]
     instructions: str | None
     max_output_tokens: int | None
     tools: list[Json]
@@ -178,9 +197,31 @@ class Response(_Output):
     temperature: float
     top_p: float
     metadata: Json
-    store: Literal[False]
+    previous_response_id: str | None
+    store: bool
+    truncation: Literal["auto", "disabled"]
+    ignored_tools: IgnoredTools = []
     usage: ResponseUsage
     timings: Timings
+
+
+class InputTokens(Shape):
+    object: Literal["response.input_tokens"]
+    input_tokens: int
+
+
+class InputItems(Shape):
+    object: Literal["list"]
+    data: list[Json]
+    first_id: str
+    last_id: str
+    has_more: bool
+
+
+class Deleted(Shape):
+    id: str
+    object: Literal["response.deleted"]
+    deleted: Literal[True]
 
 
 class SaidText(Shape):
@@ -219,6 +260,7 @@ class AnthropicMessage(Shape):
     content: list[SaidText | SaidThinking | SaidToolUse]
     stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
     stop_sequence: str | None
+    ignored_tools: IgnoredTools = []
     usage: MessageUsage
     timings: Timings
 

@@ -1,1 +1,1 @@
-"""POST /v1/responses, without stored state."""
+"""The Responses dialect. `reply` answers a whole conversation, and `state` stands before it."""

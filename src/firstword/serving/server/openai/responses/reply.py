@@ -10,11 +10,17 @@ from starlette.responses import Response
 
 from firstword.errors import FirstwordError
 from firstword.serving.server.bodies import Json
-from firstword.serving.server.delivery import EventStream, WholeReply, named_event
+from firstword.serving.server.delivery import EventStream, WholeReply, json_response, named_event
 from firstword.serving.server.exchange import Exchange
-from firstword.serving.server.openai.responses.request import ResponsesRequest
+from firstword.serving.server.openai.responses.request import ResponsesInput, ResponsesRequest
+from firstword.serving.server.openai.responses.toolset import (
+    AllowedTools,
+    BuiltInTool,
+    ToolSelector,
+)
 from firstword.serving.server.refusals import ErrorFormat, Refusal
 from firstword.serving.server.service import Service
+from firstword.serving.server.tools import CustomInput
 from firstword.serving.text.parser import Kind, Part, Piece
 
 _ID_PREFIXES = {Kind.REASONING: "rs", Kind.TEXT: "msg", Kind.CALL: "fc"}
@@ -23,7 +29,10 @@ _STEMS = {
     Kind.TEXT: "output_text",
     Kind.CALL: "function_call_arguments",
 }
-_ECHOED = {"instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls"}
+_ECHOED = {
+    *("instructions", "max_output_tokens", "parallel_tool_calls"),
+    *("previous_response_id", "store", "truncation"),
+}
 
 
 async def create(service: Service, request: Request) -> Response:
@@ -35,12 +44,24 @@ async def create(service: Service, request: Request) -> Response:
     return WholeReply(exchange, writer.whole)
 
 
+async def count_tokens(service: Service, request: Request) -> Response:
+    """Count the tokens of a response's input."""
+    processor = service.processor
+
+    def measure(body: ResponsesInput) -> int:
+        return len(processor.vocabulary.encode(processor.render(body.conversation())))
+
+    tokens = await service.read(request, ResponsesInput, measure)
+    return json_response({"object": "response.input_tokens", "input_tokens": tokens})
+
+
 class _ResponseWriter:
     def __init__(self, body: ResponsesRequest, exchange: Exchange, model: str) -> None:
         self._exchange, self._choice = exchange, exchange.choices[0]
         self._numbers = count()
         self._open: Part | None = None
-        sampling = self._choice.job.sampling
+        self._callees, self._input = body.toolset.callees, CustomInput()
+        sampling, choice = self._choice.job.sampling, body.tool_choice
         self._begun: Json = body.model_dump(include=_ECHOED) | {
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
@@ -53,9 +74,16 @@ class _ResponseWriter:
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "metadata": body.metadata or {},
-            "store": False,
+            "tools": [
+                tool.model_dump(exclude_none=True)
+                for tool in body.tools
+                if not isinstance(tool, BuiltInTool)
+            ],
+            "tool_choice": choice if isinstance(choice, str) else _selection(choice),
             "usage": None,
         }
+        if body.toolset.ignored:
+            self._begun["ignored_tools"] = body.toolset.ignored
 
     def whole(self) -> Json:
         usage, parts = self._exchange.usage(), self._choice.parts
@@ -64,7 +92,8 @@ class _ResponseWriter:
             "status": self._status,
             "incomplete_details": reason,
             "output": [
-                _item(part, self._status if part is parts[-1] else "completed") for part in parts
+                self._item(part, self._status if part is parts[-1] else "completed")
+                for part in parts
             ],
             "usage": {
                 "input_tokens": usage.prompt,
@@ -99,53 +128,71 @@ class _ResponseWriter:
             part = piece.part
             if piece.opens:
                 yield from self._close("completed")
-                self._open = part
-                item = _item(part, "in_progress")
+                self._open, self._input = part, CustomInput()
+                item = self._item(part, "in_progress")
                 yield self._event("output_item.added", output_index=part.index, item=item)
                 if part.kind is not Kind.CALL:
                     yield self._within(part, "content_part.added", part=_content(part, ""))
-            if piece.text:
-                yield self._text_event(part, "delta", delta=piece.text)
+            if text := self._input.add(piece.text) if self._is_custom(part) else piece.text:
+                yield self._text_event(part, "delta", delta=text)
 
     def _close(self, status: str) -> Iterator[bytes]:
         if (part := self._open) is None:
             return
-        if part.kind is Kind.CALL:
-            yield self._text_event(part, "done", name=part.name, arguments=part.text)
+        item = self._item(part, status)
+        if self._is_custom(part):
+            yield self._text_event(part, "done", input=item["input"])
+        elif part.kind is Kind.CALL:
+            yield self._text_event(part, "done", name=item["name"], arguments=part.text)
         else:
             yield self._text_event(part, "done", text=part.text)
             yield self._within(part, "content_part.done", part=_content(part, part.text))
-        yield self._event("output_item.done", output_index=part.index, item=_item(part, status))
+        yield self._event("output_item.done", output_index=part.index, item=item)
 
     def _text_event(self, part: Part, stage: str, **fields: object) -> bytes:
         if part.kind is Kind.TEXT:
             fields["logprobs"] = []
-        return self._within(part, f"{_STEMS[part.kind]}.{stage}", **fields)
+        stem = "custom_tool_call_input" if self._is_custom(part) else _STEMS[part.kind]
+        return self._within(part, f"{stem}.{stage}", **fields)
 
     def _within(self, part: Part, kind: str, /, **fields: object) -> bytes:
         if part.kind is not Kind.CALL:
             fields["content_index"] = 0
-        return self._event(kind, item_id=_item_id(part), output_index=part.index, **fields)
+        return self._event(kind, item_id=self._item_id(part), output_index=part.index, **fields)
 
     def _event(self, kind: str, /, **fields: object) -> bytes:
         return named_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
 
+    def _item(self, part: Part, status: str) -> Json:
+        """One that is in progress is empty: its text follows in events."""
+        text = "" if status == "in_progress" else part.text
+        head = {"id": self._item_id(part), "status": status}
+        if part.kind is Kind.CALL:
+            return head | self._call(part, text)
+        content = [_content(part, text)] if text else []
+        if part.kind is Kind.REASONING:
+            return {"type": "reasoning", **head, "summary": [], "content": content}
+        return {"type": "message", **head, "role": "assistant", "content": content}
 
-def _item(part: Part, status: str) -> Json:
-    """One that is in progress is empty: its text follows in events."""
-    text = "" if status == "in_progress" else part.text
-    head = {"id": _item_id(part), "status": status}
-    if part.kind is Kind.CALL:
-        call = {"call_id": part.call_id, "name": part.name, "arguments": text}
-        return {"type": "function_call", **head, **call}
-    content = [_content(part, text)] if text else []
-    if part.kind is Kind.REASONING:
-        return {"type": "reasoning", **head, "summary": [], "content": content}
-    return {"type": "message", **head, "role": "assistant", "content": content}
+    def _call(self, part: Part, arguments: str) -> Json:
+        callee = self._callees[part.name]
+        call = {"call_id": part.call_id, "name": callee.name}
+        if callee.namespace:
+            call["namespace"] = callee.namespace
+        if callee.custom:
+            return {"type": "custom_tool_call", **call, "input": CustomInput().add(arguments)}
+        return {"type": "function_call", **call, "arguments": arguments}
+
+    def _item_id(self, part: Part) -> str:
+        return f"{'ctc' if self._is_custom(part) else _ID_PREFIXES[part.kind]}_{part.id}"
+
+    def _is_custom(self, part: Part) -> bool:
+        return part.kind is Kind.CALL and self._callees[part.name].custom
 
 
-def _item_id(part: Part) -> str:
-    return f"{_ID_PREFIXES[part.kind]}_{part.id}"
+def _selection(choice: ToolSelector | AllowedTools) -> Json:
+    mode = {"mode": choice.mode} if isinstance(choice, AllowedTools) else {}
+    return choice.model_dump(exclude_defaults=True) | mode
 
 
 def _content(part: Part, text: str) -> Json:

@@ -1,132 +1,130 @@
 """A request in the Responses dialect, and the job that it asks for."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
-from itertools import groupby
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 
 from firstword.errors import InvalidRequest
 from firstword.serving.engine.job import Job
 from firstword.serving.engine.processor import Processor
 from firstword.serving.server import limits
 from firstword.serving.server.bodies import Body, Items, Json
-from firstword.serving.server.openai.options import NamedSchema, PlainFormat
-from firstword.serving.server.options import Caller, GenerationOptions, MaxTokens
-from firstword.serving.server.tools import (
-    Function,
-    Mode,
-    Name,
-    output_constraints,
-    thinking_variables,
+from firstword.serving.server.openai.options import FOREIGN_OPTIONS
+from firstword.serving.server.openai.responses.items import (
+    Item,
+    MessageItem,
+    Reasoning,
+    TextOptions,
+    ToolsItem,
+    UpdateItem,
+    messages_of,
 )
+from firstword.serving.server.openai.responses.toolset import OfferedTools, ToolChoice, Toolset
+from firstword.serving.server.options import Caller, GenerationOptions, MaxTokens, Stop, Stops
+from firstword.serving.server.tools import thinking_variables
 from firstword.serving.text.chat import Conversation
-from firstword.serving.text.layout import OutputConstraints
-from firstword.serving.text.messages import assistant_message, past_call
 
-_STATELESS = "Nothing is stored here: send the whole conversation as input."
+_Input = Annotated[Items[Item], Field(max_length=limits.MESSAGES)]
 _LOGPROBS = "Use logprobs, on /v1/chat/completions."
 
 
-class ItemText(Body):
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
-    text: str
+class ResponsesInput(Body):
+    """What makes the prompt. By the time it is parsed, `state` has put stored items into it."""
 
+    unsupported = {  # noqa: RUF012
+        "conversation": "Use previous_response_id.",
+        "prompt": "Send instructions and input.",
+        "personality": "Describe it in instructions.",
+        "messages": "Send them as input.",
+    }
 
-class MessageItem(Body):
-    type: Literal["message"] = "message"
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | Items[ItemText] = ""
+    input: str | _Input = Field([])
+    previous_items: SkipJsonSchema[_Input] = Field([])  # Those of the previous response.
+    previous_response_id: str | None = Field(None, description="Its instructions are not kept.")
+    instructions: str | None = None
+    tools: OfferedTools = Field([])
+    reasoning: Reasoning | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Json | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
+    @cached_property
+    def items(self) -> Sequence[Item]:
+        if isinstance(self.input, str):
+            return [*self.previous_items, MessageItem(role="user", content=self.input)]
+        return self.previous_items + self.input
 
-class ReasoningItem(Body):
-    type: Literal["reasoning"]
-    content: Items[ItemText] | None = None
-    summary: Items[ItemText] | None = None
+    @cached_property
+    def toolset(self) -> Toolset:
+        return Toolset([*(i.tools for i in self.items if isinstance(i, ToolsItem)), self.tools])
 
+    @property
+    def needs_input(self) -> bool:
+        return True
 
-class CallItem(Body):
-    type: Literal["function_call"]
-    call_id: str = ""
-    name: str
-    arguments: str = ""
+    def conversation(self) -> Conversation:
+        messages = list(messages_of(self.items))
+        if not messages and self.needs_input:
+            raise InvalidRequest("input: must not be empty.", param="input")
+        messages = messages or [{"role": "user", "content": ""}]
+        if self.instructions:
+            messages.insert(0, {"role": "system", "content": self.instructions})
+        if self.continue_final_message and "tool_calls" in messages[-1]:
+            raise InvalidRequest("A tool call cannot be continued.", param="continue_final_message")
+        reasonings = (self.reasoning, *(update.reasoning for update in self._updates()))
+        *_, effort = self.reasoning_effort, *(r.effort for r in reasonings if r and r.effort)
+        return Conversation(
+            messages,
+            [function.for_template() for function in self.toolset.functions],
+            thinking_variables(effort) | (self.chat_template_kwargs or {}),
+            add_generation_prompt=self.add_generation_prompt,
+            unfinished=self.continue_final_message,
+        )
 
-
-class ResultItem(Body):
-    type: Literal["function_call_output"]
-    call_id: str = ""
-    output: str | Items[ItemText] = ""
-
-
-def _typed(item: Any) -> Any:
-    return item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item
-
-
-Item = Annotated[
-    MessageItem | ReasoningItem | CallItem | ResultItem,
-    Field(discriminator="type"),
-    BeforeValidator(_typed),
-]
-
-
-class Typed(Body):
-    type: Literal["function"]
-
-
-class FunctionTool(Function, Typed):
-    pass
-
-
-class ChosenFunction(Typed):
-    name: Name
-
-
-class ChosenFunctions(Body):
-    type: Literal["allowed_tools"]
-    mode: Mode = "auto"
-    tools: Items[ChosenFunction]
-
-
-class TextSchema(NamedSchema):
-    type: Literal["json_schema"]
-
-
-class TextOptions(Body):
-    format: Annotated[PlainFormat | TextSchema, Field(discriminator="type")] | None = None
-
-
-class Reasoning(Body):
-    effort: str | None = None
+    def _updates(self) -> list[UpdateItem]:
+        return [item for item in self.items if isinstance(item, UpdateItem)]
 
 
 class CacheOptions(Body):
     prewarm: bool = Field(False, description="Reads the prompt ahead, and generates nothing.")
 
 
-class ResponsesRequest(GenerationOptions):
-    unsupported = dict.fromkeys(("previous_response_id", "conversation", "prompt"), _STATELESS) | {
+class ResponsesRequest(ResponsesInput, GenerationOptions):
+    unsupported = {  # noqa: RUF012
+        **ResponsesInput.unsupported,
+        **dict.fromkeys(FOREIGN_OPTIONS, "See /v1/chat/completions."),
         "background": "Use stream.",
         "context_management": "Shorten the input.",
         "moderation": "Leave it out.",
+        "response_format": "Use text.format.",
+        "logprobs": _LOGPROBS,
         "top_logprobs": _LOGPROBS,
     }
 
-    input: str | Annotated[Items[Item], Field(min_length=1, max_length=limits.MESSAGES)]
-    instructions: str | None = None
     max_output_tokens: MaxTokens | None = None
-    tools: Annotated[Items[FunctionTool], Field(max_length=limits.TOOLS)] = Field([])
-    tool_choice: Mode | Annotated[ChosenFunction | ChosenFunctions, Field(discriminator="type")] = (
-        "auto"
-    )
+    max_tokens: MaxTokens | None = None
+    max_completion_tokens: MaxTokens | None = None
+    n: int = Field(1, ge=1, le=1)
+    stop: Stop | Stops = ""
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions | None = None
-    reasoning: Reasoning | None = None
-    chat_template_kwargs: Json | None = None
+    store: bool = True
+    generate: bool = Field(True, description="If false, the prompt is only read ahead.")
     prompt_cache_options: CacheOptions | None = None
-    truncation: Literal["disabled"] = "disabled"
+    truncation: Literal["auto", "disabled"] = Field(
+        "disabled", description="Nothing is ever dropped: a prompt past the context is refused."
+    )
     include: Items[str] | None = None
     metadata: Json | None = None
+
+    @property
+    def needs_input(self) -> bool:
+        return self._most_tokens() != 0
 
     def prompts(self) -> Sequence[Conversation]:
         return [self.conversation()]
@@ -136,64 +134,25 @@ class ResponsesRequest(GenerationOptions):
             raise InvalidRequest(
                 f"Including logprobs is not supported. {_LOGPROBS}", param="include"
             )
-        prewarm = self.prompt_cache_options and self.prompt_cache_options.prewarm
-        limit = 0 if prewarm else self.max_output_tokens
-        prompt = self.conversation()
-        return [
-            self.job(processor, caller, prompt, max_tokens=limit, constraints=self._constraints())
-        ]
+        texts = (self.text, *(update.text for update in self._updates()))
+        formats = [text.format for text in texts if text and text.format]
+        constraints = self.toolset.constraints(
+            self.tool_choice,
+            parallel=self.parallel_tool_calls,
+            answer=formats[-1].answer() if formats else None,
+        )
+        job = self.job(
+            processor,
+            caller,
+            self.conversation(),
+            max_tokens=self._most_tokens(),
+            stops=[self.stop] if isinstance(self.stop, str) else self.stop,
+            constraints=constraints,
+        )
+        return [job]
 
-    def conversation(self) -> Conversation:
-        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        if isinstance(self.input, str):
-            messages.append({"role": "user", "content": self.input})
-        else:
-            messages += _messages(self.input)
-        variables = thinking_variables(self.reasoning.effort if self.reasoning else None)
-        tools = [tool.for_template() for tool in self.tools]
-        return Conversation(messages, tools, variables | (self.chat_template_kwargs or {}))
-
-    def _constraints(self) -> OutputConstraints:
-        answer = self.text.format.answer() if self.text and self.text.format else None
-        ask = partial(output_constraints, self.tools, answer=answer)
-        match self.tool_choice:
-            case ChosenFunction(name=name):
-                return ask("required", only=[name], parallel=False)
-            case ChosenFunctions(mode=mode, tools=tools):
-                names = [tool.name for tool in tools]
-                return ask(mode, only=names, parallel=self.parallel_tool_calls)
-            case mode:
-                return ask(mode, parallel=self.parallel_tool_calls)
-
-
-def _messages(items: Sequence[Item]) -> Iterator[Json]:
-    """Reasoning, a message and calls are items of their own, and one turn of the assistant's."""
-    for by_assistant, run in groupby(items, _by_assistant):
-        if by_assistant:
-            yield _turn(list(run))
-            continue
-        for item in run:
-            if isinstance(item, ResultItem):
-                yield {"role": "tool", "content": _text(item.output), "tool_call_id": item.call_id}
-            elif isinstance(item, MessageItem):
-                role = item.role.replace("developer", "system")
-                yield {"role": role, "content": _text(item.content)}
-
-
-def _by_assistant(item: Item) -> bool:
-    if isinstance(item, MessageItem):
-        return item.role == "assistant"
-    return not isinstance(item, ResultItem)
-
-
-def _turn(items: Sequence[Item]) -> Json:
-    reasonings = (i.content or i.summary or "" for i in items if isinstance(i, ReasoningItem))
-    return assistant_message(
-        "\n".join(_text(item.content) for item in items if isinstance(item, MessageItem)),
-        "\n".join(map(_text, reasonings)),
-        [past_call(i.call_id, i.name, i.arguments) for i in items if isinstance(i, CallItem)],
-    )
-
-
-def _text(content: str | Sequence[ItemText]) -> str:
-    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+    def _most_tokens(self) -> int | None:
+        if not self.generate or (self.prompt_cache_options and self.prompt_cache_options.prewarm):
+            return 0
+        given = (self.max_output_tokens, self.max_completion_tokens, self.max_tokens)
+        return next((most for most in given if most is not None), None)
