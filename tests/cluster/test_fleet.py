@@ -17,12 +17,16 @@ from tests.server.wire import (
     MESSAGES,
     RESPONSES,
     Answer,
+    answered,
     ask,
     body_for,
     call,
     connect,
+    create,
+    open_socket,
     receive,
     send,
+    until_end,
 )
 
 pytestmark = pytest.mark.skipif(machine.usable_cores() < 2, reason="A replica needs a core.")
@@ -128,6 +132,32 @@ def test_turns_and_drafts_find_their_history_and_other_keys_do_not(fleet):
         messages += [reply["choices"][0]["message"], *turn("Go on.")]
         assert cached(chat(fleet, messages)) >= reply["usage"]["prompt_tokens"]
     assert cached(chat(fleet, messages, BOB)) == 0
+
+
+def test_a_stored_response_is_found_by_its_own_key_and_continued_where_it_is_cached(fleet):
+    for seed in range(3):
+        first = ask(fleet, RESPONSES, body_for(RESPONSES, prose(60, f"stored {seed}")), ANN)
+        more = body_for(RESPONSES, previous_response_id=first["id"])
+        usage = ask(fleet, RESPONSES, more, ANN)["usage"]
+        assert usage["input_tokens_details"]["cached_tokens"] >= first["usage"]["input_tokens"]
+    counted = ask(fleet, f"{RESPONSES}/input_tokens", more, ANN)
+    assert counted["input_tokens"] == usage["input_tokens"]
+    assert call(fleet, f"{RESPONSES}/{first['id']}", headers=ANN).json == first
+    assert call(fleet, f"{RESPONSES}/{first['id']}", headers=BOB).status == 404
+    assert call(fleet, RESPONSES, more, BOB).error["code"] == "previous_response_not_found"
+
+
+def test_a_socket_continues_is_refused_and_cancels_as_on_one_server(fleet):
+    with open_socket(fleet, ANN, max_queue=None) as socket:
+        first = answered(socket, **body_for(RESPONSES, prose(60, "socket"), store=False))
+        more = body_for(RESPONSES, previous_response_id=first["id"], store=False)
+        usage = answered(socket, **more)["usage"]
+        assert usage["input_tokens_details"]["cached_tokens"] >= first["usage"]["input_tokens"]
+        create(socket, input="Hi", temperature=-1)
+        assert until_end(socket)[0]["error"]["param"] == "temperature"
+        create(socket, input="Hi", **ENDLESS)
+        wait_until(lambda: metric(fleet, "num_requests_running") == 1)
+    wait_until(lambda: metric(fleet, "num_requests_running") == 0)
 
 
 def test_the_metrics_the_log_and_the_live_page_cover_both_replicas(fleet, log):

@@ -1,17 +1,12 @@
 import json
-from itertools import groupby
 from typing import Literal
 
 from pydantic import BaseModel
 
-from tests.server.wire import CHAT, CITIES, CITY, RESPONSES, ask, body_for, user
+from tests.server.wire import CHAT, CITIES, CITY, RESPONSES, ask, body_for, kinds, user
 
 TOOL = {"type": "function", "name": "weather", "parameters": CITY, "strict": True}
 ASKED = {"model": "", "input": "Weather in Oslo?", "temperature": 0}
-
-
-def kinds(events):
-    return [kind.removeprefix("response.") for kind, _ in groupby(event.type for event in events)]
 
 
 def test_it_says_what_chat_says(server, client):

@@ -14,6 +14,7 @@ from tests.server.wire import (
     body_for,
     call,
     create,
+    kinds,
     open_socket,
     until_end,
 )
@@ -40,8 +41,13 @@ def test_the_official_client_gets_the_events_of_a_stream(client):
     streamed = list(client.responses.create(model="", stream=True, **SHORT))
     with client.responses.connect() as connection:
         connection.send({"type": "response.create", **SHORT})
-        events = [connection.recv() for _ in streamed]
-    assert [event.type for event in events] == [event.type for event in streamed]
+        events = [connection.recv()]
+        while events[-1].type not in ("response.incomplete", "error"):
+            events.append(connection.recv())
+    assert kinds(events) == kinds(streamed)
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    deltas = (event.delta for event in events if event.type == "response.output_text.delta")
+    assert "".join(deltas) == streamed[-1].response.output_text
     assert events[-1].response.output_text == streamed[-1].response.output_text
     assert client.responses.retrieve(events[-1].response.id).status == "incomplete"
 

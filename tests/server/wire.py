@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
 from http.client import HTTPConnection, HTTPMessage
+from itertools import groupby
 
 from jsonschema import Draft202012Validator
 from websockets.sync.client import connect as connect_socket
@@ -74,6 +75,10 @@ def call(server, path, body=None, headers=None, method=None):
     with connect(server) as connection:
         send(connection, path, body, headers, method)
         return receive(connection)
+
+
+def kinds(events):
+    return [kind.removeprefix("response.") for kind, _ in groupby(event.type for event in events)]
 
 
 def open_socket(server, headers=None, **options):

@@ -12,7 +12,6 @@ from firstword.serving.engine.job import Job
 from firstword.serving.engine.processor import Processor
 from firstword.serving.server import limits
 from firstword.serving.server.bodies import Body, Items, Json
-from firstword.serving.server.openai.options import FOREIGN_OPTIONS
 from firstword.serving.server.openai.responses.items import (
     Item,
     MessageItem,
@@ -96,7 +95,6 @@ class CacheOptions(Body):
 class ResponsesRequest(ResponsesInput, GenerationOptions):
     unsupported = {  # noqa: RUF012
         **ResponsesInput.unsupported,
-        **dict.fromkeys(FOREIGN_OPTIONS, "See /v1/chat/completions."),
         "background": "Use stream.",
         "context_management": "Shorten the input.",
         "moderation": "Leave it out.",

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import dropwhile, takewhile
 from typing import Any, TypeVar
 
 from pydantic_core import from_json, to_json
@@ -64,6 +65,7 @@ class ResponseState:
     async def answer(self, request: Request) -> ASGIApp:
         content = await read_content(request)
         submitted = await self.work(len(content), partial(self.cut_up, content))
+        del content  # The request may now wait long.
         return await self.respond(request.scope, request.receive, submitted, {}, lambda _: None)
 
     async def work(self, size_bytes: int, work: Callable[[], T]) -> T:
@@ -92,11 +94,12 @@ class ResponseState:
         tenant = scope["state"]["tenant"]
         earlier = self._earlier(tenant, submitted.previous_id, unstored)
         items = [self._item(tenant, i) if isinstance(i, str) else i for i in submitted.items]
+        items = _without_repeats(earlier.items, items) if earlier else items
         content = _whole_body(submitted.options, earlier.all_items() if earlier else [], items)
         reply = await self._stateless(_request(scope, content, receive))
 
         def keep(response: Json) -> None:
-            output = [StoredItem(item["id"], to_json(item)) for item in response["output"]]
+            output = [_stored(item["id"], item) for item in response["output"]]
             transcript = Transcript.after(earlier, [*items, *output])
             stored = StoredResponse(response["id"], to_json(response), transcript, len(output))
             if submitted.store:
@@ -147,11 +150,28 @@ def _items(given: Any) -> list[StoredItem | str]:
         if isinstance(identifier, str) and kind == "item_reference":
             items.append(identifier)
         elif isinstance(identifier, str) and identifier:
-            items.append(StoredItem(identifier, to_json(item)))
+            items.append(_stored(identifier, item))
         else:
             prefix = "msg" if kind == "message" else "item"
-            items.append(StoredItem(f"{prefix}_{stem}{index:x}", to_json(item)))
+            items.append(_stored(f"{prefix}_{stem}{index:x}", item))
     return items
+
+
+def _stored(identifier: str, item: Json) -> StoredItem:
+    said = None
+    if item_type(item) in ("function_call", "custom_tool_call"):
+        said = item.get("call_id")
+    elif item.get("role") == "assistant":
+        said = item.get("content")
+        if isinstance(said, list):
+            said = "".join(str(part.get("text")) for part in said if isinstance(part, dict))
+    return StoredItem(identifier, to_json(item), hash(str(said).strip()) if said else None)
+
+
+def _without_repeats(previous: Sequence[StoredItem], items: list[StoredItem]) -> list[StoredItem]:
+    """LiveKit begins its input with the output of the response that it continues."""
+    said = set(takewhile(bool, (item.fingerprint for item in reversed(previous))))
+    return list(dropwhile(lambda item: item.fingerprint in said, items))
 
 
 def _whole_body(options: bytes, earlier: list[StoredItem], items: list[StoredItem]) -> bytes:
