@@ -14,9 +14,7 @@ def test_every_schema_is_well_formed(server):
 def test_every_route_is_there_and_answers_as_described(server):
     for path, operations in document(server)["paths"].items():
         for method, operation in operations.items():
-            stored = (
-                ask(server, RESPONSES, ask, body_for(RESPONSES))["id"] if "_id}" in path else ""
-            )
+            stored = ask(server, RESPONSES, body_for(RESPONSES))["id"] if "_id}" in path else ""
             place = path.replace("{response_id}", stored)
             answer = call(server, place, {} if method == "post" else None, method=method.upper())
             described = operation["responses"][str(answer.status)]
