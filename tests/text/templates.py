@@ -57,6 +57,51 @@ THINKING = _template(
 )
 ALWAYS_THINKING = _template(invitation="[THINK]\n ")
 
+# These have the faults of published templates.
+_CALLS = (
+    "{% for c in m.tool_calls %}<tool_call>\n{{ c.function | tojson }}\n</tool_call>{% endfor %}"
+)
+_CALLS_OR_TEXT = "{% if m.tool_calls %}" + _CALLS + "{% else %}{{ m.content }}{% endif %}"
+SYSTEM_LAST = (  # And its turns alternate, not counting calls and results.
+    "{% set system = messages[0].content if messages[0].role == 'system' else '' %}"
+    "{% set turns = messages[1:] if system else messages %}{% set count = namespace(n=0) %}"
+    "{% set last_user = turns | selectattr('role', '==', 'user') | list | last %}"
+    "{% for m in turns %}{% if m.role != 'tool' and not m.tool_calls %}"
+    + _insisting("m.role == ['user', 'assistant'][count.n % 2]", "Take turns")
+    + "{% set count.n = count.n + 1 %}{% endif %}"
+    "{% if m is sameas last_user %}" + _LISTING + "{% endif %}<|im_start|>{{ m.role }}:"
+    "{% if loop.last and m.role == 'user' and system %}{{ system + '\\n\\n' }}{% endif %}"
+    + _CALLS_OR_TEXT
+    + END
+    + "{% endfor %}"
+    + _INVITATION
+)
+ONE_SYSTEM = (  # The last of them.
+    "{{ messages | selectattr('role', '==', 'system') | map(attribute='content') | list | last }}"
+    + _template(each_message="{% if m.role == 'system' %}{% continue %}{% endif %}")
+)
+NO_SYSTEM = _template(each_message="{% if m.role == 'system' %}{% continue %}{% endif %}")
+TOOLS_IN_FIRST_TURN = (  # Whosever it is.
+    "{% set at = 1 if messages[0].role == 'system' else 0 %}{% for m in messages %}"
+    + _insisting("m.get('tool_calls', []) | length < 2", "One call at a time")
+    + "{% if tools and loop.index0 == at %}<|im_start|>user:"
+    + _LISTING
+    + "{{ m.content }}"
+    "{% elif m.tool_calls %}{% set f = m.tool_calls[0].function %}<|im_start|>assistant:"
+    '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'
+    "{% else %}<|im_start|>{{ m.role }}:{{ m.content }}{% endif %}"
+    + END
+    + "{% endfor %}"
+    + _INVITATION
+)
+FIRST_CALL_ONLY = HERMES.replace("in m.tool_calls", "in m.tool_calls[:1]")
+NO_RESULTS = _template(
+    _HERMES_CALL, each_message="{% if m.role == 'tool' %}{% continue %}{% endif %}"
+)
+NO_TEXT_BESIDE_CALLS = HERMES.replace("{{ m.content }}", "{{ '' if m.tool_calls else m.content }}")
+NO_EMPTY_REPLY = _template(each_message=_insisting("m.content or m.role != 'assistant'", "Speak"))
+NEEDS_A_TOOL_LIST = HERMES.replace("tools or []", "tools")
+
 
 @cache
 def vocabulary():

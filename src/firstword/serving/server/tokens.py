@@ -1,10 +1,14 @@
 """/tokenize, /detokenize and /tokenizer_info, in vLLM's shapes."""
 
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Annotated
 
 from pydantic import Field
+from pydantic_core import to_json
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 from firstword.errors import InvalidRequest
 from firstword.serving.server import limits
@@ -13,6 +17,8 @@ from firstword.serving.server.delivery import json_response
 from firstword.serving.server.openai.messages import Chat, Message
 from firstword.serving.server.service import Service
 from firstword.serving.text.detokenizer import Detokenizer
+
+_TOKENS_AT_ONCE = 2**15
 
 
 class TokenizeRequest(Chat):
@@ -44,13 +50,16 @@ async def tokenize(service: Service, request: Request) -> Response:
     def answer(body: TokenizeRequest) -> Response:
         if (body.prompt is None) == (not body.messages):
             raise InvalidRequest("Give either prompt or messages.", param="prompt")
-        if body.prompt is None:
-            tokens = vocabulary.encode(processor.render(body.conversation()))
-        else:
-            tokens = vocabulary.encode(body.prompt, add_start=body.add_special_tokens)
-        names = list(map(vocabulary.name_of, tokens)) if body.return_token_strs else None
-        counts = {"count": len(tokens), "max_model_len": processor.context_tokens}
-        return json_response(counts | {"tokens": tokens, "token_strs": names})
+        text = processor.render(body.conversation()) if body.prompt is None else body.prompt
+        add_start = body.prompt is not None and body.add_special_tokens
+        tokens = array(
+            "i", chain.from_iterable(vocabulary.encode_in_pieces(text, add_start=add_start))
+        )
+        name = vocabulary.name_of if body.return_token_strs else None
+        pieces = _tokenized(tokens, processor.context_tokens, name)
+        if len(tokens) > _TOKENS_AT_ONCE:
+            return StreamingResponse(pieces, media_type="application/json")
+        return Response(b"".join(pieces), media_type="application/json")
 
     return await service.read(request, TokenizeRequest, answer)
 
@@ -66,3 +75,22 @@ async def detokenize(service: Service, request: Request) -> Response:
         return json_response({"prompt": text})
 
     return await service.read(request, DetokenizeRequest, answer)
+
+
+def _tokenized(
+    tokens: Sequence[int], context_tokens: int, name: Callable[[int], str] | None
+) -> Iterator[bytes]:
+    """The reply in pieces, since it may be many times the size of its request."""
+
+    def listed(item: Callable[[int], object]) -> Iterator[bytes]:
+        yield b"["
+        for start in range(0, len(tokens), _TOKENS_AT_ONCE):
+            items = list(map(item, tokens[start : start + _TOKENS_AT_ONCE]))
+            yield (b"," if start else b"") + to_json(items)[1:-1]
+        yield b"]"
+
+    yield b'{"count":%d,"max_model_len":%d,"tokens":' % (len(tokens), context_tokens)
+    yield from listed(int)
+    yield b',"token_strs":'
+    yield from listed(name) if name else [b"null"]
+    yield b"}"

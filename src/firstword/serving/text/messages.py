@@ -1,8 +1,10 @@
-"""Messages as chat templates take them, and rewrites for templates that are stricter."""
+"""Messages as chat templates take them, and other ways to write the same."""
 
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from pydantic_core import from_json
@@ -40,28 +42,35 @@ def assistant_message(
     return {"role": "assistant", "content": text} | {k: v for k, v in extras.items() if v}
 
 
-def with_tools_in_words(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-    """Tools go in the system prompt, calls in the assistant's text and results in the user's."""
-    rewritten: list[Message] = []
-    for previous, message in zip([None, *messages], messages, strict=False):
-        if message["role"] == "tool":
-            text = f"<tool_response>\n{message['content']}\n</tool_response>"
-            if previous and previous["role"] == "tool":
-                text = f"{rewritten.pop()['content']}\n{text}"
-            message = {"role": "user", "content": text}
-        elif calls := message.get("tool_calls"):
-            functions = (call["function"] for call in calls)
-            lines = [GENERIC.write(f["name"], _json(f["arguments"])) for f in functions]
-            message = {"role": "assistant", "content": _joined(message["content"], *lines, by="\n")}
-        rewritten.append(message)
+def with_tools_in_words(messages: Sequence[Message], tools: Sequence[Tool]) -> Sequence[Message]:
+    """The system prompt lists the tools, and teaches how to call them."""
     if not tools:
-        return rewritten
+        return messages
     instructions = _TOOLS_PROMPT.format(
         functions="\n".join(_json(tool.get("function", tool)) for tool in tools),
         example=GENERIC.write("NAME", '{"PARAMETER": VALUE}'),
     )
-    own = rewritten.pop(0)["content"] if rewritten and rewritten[0]["role"] == "system" else ""
-    return [{"role": "system", "content": _joined(own, instructions)}, *rewritten]
+    own = [message["content"] for message in messages[:1] if message["role"] == "system"]
+    return [{"role": "system", "content": joined(*own, instructions)}, *messages[len(own) :]]
+
+
+def with_calls_in_words(messages: Iterable[Message]) -> Iterator[Message]:
+    """Calls go in the assistant's text, and results in the user's."""
+    for role, run in groupby(messages, itemgetter("role")):
+        if role == "tool":
+            yield results_in_words(run)
+            continue
+        for message in run:
+            if calls := message.get("tool_calls"):
+                functions = (call["function"] for call in calls)
+                lines = [GENERIC.write(f["name"], _json(f["arguments"])) for f in functions]
+                message = assistant_message(joined(message["content"], *lines, by="\n"))
+            yield message
+
+
+def results_in_words(results: Iterable[Message]) -> Message:
+    texts = (f"<tool_response>\n{result['content']}\n</tool_response>" for result in results)
+    return {"role": "user", "content": "\n".join(texts)}
 
 
 def with_short_ids(messages: Iterable[Message]) -> Iterator[Message]:
@@ -80,27 +89,31 @@ def with_short_ids(messages: Iterable[Message]) -> Iterator[Message]:
 def with_one_call_each(messages: Iterable[Message]) -> Iterator[Message]:
     for message in messages:
         if calls := message.get("tool_calls"):
-            yield from ({**message, "tool_calls": [call]} for call in calls)
+            yield {**message, "tool_calls": calls[:1]}
+            yield from (assistant_message("", calls=[call]) for call in calls[1:])
         else:
             yield message
 
 
-def taking_turns(messages: Iterable[Message], *, system: bool) -> list[Message]:
-    """The user speaks first, and nobody twice running. `system` is whether one such may lead."""
-    turns: list[Message] = []
+def with_text_apart_from_calls(messages: Iterable[Message]) -> Iterator[Message]:
     for message in messages:
-        role = message["role"]
-        if role == "system" and not (system and all(turn["role"] == role for turn in turns)):
-            role = "user"
-        if role == "assistant" and all(turn["role"] == "system" for turn in turns):
-            turns.append({"role": "user", "content": ""})
-        if turns and turns[-1]["role"] == role != "tool" and "tool_calls" not in turns[-1]:
-            message = {**message, "content": _joined(turns.pop()["content"], message["content"])}
-        turns.append({**message, "role": role})
-    return turns
+        if message.get("tool_calls") and message["content"].strip():
+            yield assistant_message(message["content"])
+            message = {**message, "content": ""}
+        yield message
 
 
-def _joined(*texts: str, by: str = "\n\n") -> str:
+def merged(messages: Sequence[Message]) -> Message:
+    """One message, in the role of the last, with all that they hold."""
+    whole = {**messages[-1], "content": joined(*(message["content"] for message in messages))}
+    if whole["role"] == "assistant":
+        reasoning = joined(*(message.get("reasoning_content", "") for message in messages))
+        calls = [call for message in messages for call in message.get("tool_calls") or ()]
+        whole |= assistant_message(whole["content"], reasoning, calls)
+    return whole
+
+
+def joined(*texts: str, by: str = "\n\n") -> str:
     return by.join(filter(None, texts))
 
 
