@@ -75,3 +75,18 @@ def test_a_replaced_file_is_kept_and_a_failure_loses_nothing(tmp_path, monkeypat
     with pytest.raises(FirstwordError, match="No space left"):
         replace_file(path, "fourth")
     assert path.read_text() == "third" and len(list(tmp_path.iterdir())) == 3
+
+
+@pytest.mark.parametrize("value", ["'{\"enable_thinking\":false}'", "{ enable_thinking = false }"])
+def test_a_templates_defaults_are_json_or_a_table(tmp_path, value):
+    (path := tmp_path / "serve.toml").write_text(f"chat-template-kwargs = {value}")
+    settings = settings_from(read_config(path))
+    assert {settings} == {Settings(chat_template_kwargs='{"enable_thinking": false}')}
+    assert "chat_template_kwargs" in repr(settings)
+    assert "chat_template_kwargs" not in repr(Settings())
+
+
+@pytest.mark.parametrize("value", ["[1]", "{", 3, '{"a": NaN}'])
+def test_a_templates_defaults_must_be_an_object(value):
+    with pytest.raises(FirstwordError, match=r"--chat-template-kwargs: .* is not a JSON object"):
+        settings_from({"chat-template-kwargs": value})

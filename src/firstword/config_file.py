@@ -1,11 +1,13 @@
 """Settings under the names of `firstword serve`'s flags, and the TOML file that holds them."""
 
 import difflib
+import json
 import math
 import os
 import shutil
 import tomllib
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, get_args
@@ -14,6 +16,7 @@ from firstword.errors import FirstwordError
 from firstword.settings import (
     DURATION,
     FLAGS,
+    JSON,
     SERVER_FLAGS,
     SETTING_FLAGS,
     SIZE,
@@ -57,6 +60,8 @@ def _fields(flags: Mapping[str, FlagSpec], values: Values, prefix: str) -> dict[
 def _parsed(flag: FlagSpec, value: Any) -> object:
     if flag.metavar in UNIT_PARSERS:
         return UNIT_PARSERS[flag.metavar](str(value))
+    if flag.metavar == JSON:
+        return _json_object(value)
     if choices := get_args(flag.kind):
         valid, wanted = value in choices, f"one of {', '.join(choices)}"
     elif flag.kind is bool:
@@ -75,6 +80,14 @@ def _parsed(flag: FlagSpec, value: Any) -> object:
     if not valid:
         raise FirstwordError(f"{value!r} is not {wanted}.")
     return value if choices else flag.kind(value)
+
+
+def _json_object(value: Any) -> str:
+    """From its text, or from a table. It is kept as text, so that settings can be hashed."""
+    with suppress(TypeError, ValueError, RecursionError):
+        if isinstance(parsed := json.loads(value) if isinstance(value, str) else value, dict):
+            return json.dumps(parsed, allow_nan=False)
+    raise FirstwordError(f'{value!r} is not a JSON object, such as {{"enable_thinking": false}}.')
 
 
 def _written(flag: FlagSpec, value: Any) -> object:

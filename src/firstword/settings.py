@@ -27,7 +27,7 @@ PolicyName = Literal["deadline", "fcfs", "hrrn"]
 
 PANELS = ("Server", "Access", "Model", "Latency", "Tuning", "Cache", "Fleet")  # Of `--help`.
 SERVER, ACCESS, MODEL, LATENCY, TUNING, CACHE, FLEET = PANELS
-DURATION, SIZE = "DURATION", "SIZE"
+DURATION, SIZE, JSON = "DURATION", "SIZE", "JSON"
 UNIT_PARSERS: dict[str | None, Callable[[str], float]] = {
     DURATION: parse_duration_s,
     SIZE: parse_size_bytes,
@@ -93,6 +93,9 @@ class Settings:
     draft_model: str | None = _flag(
         None, MODEL, "A small model with the same vocabulary, to guess with.", "MODEL"
     )
+    chat_template_kwargs: str | None = _flag(
+        None, MODEL, "Default variables for the chat template, such as enable_thinking.", JSON
+    )
     ttft_s: float = _flag("800ms", LATENCY, "Target for the time to first token.", DURATION)
     tpot_s: float = _flag("100ms", LATENCY, "Target for the time per later token.", DURATION)
     max_wait_s: float = _flag(
@@ -147,6 +150,8 @@ class Settings:
             "short_first ttft_s tpot_s max_wait_s"
         )  # Any other field follows.
         values = dict.fromkeys(stored_order.split()) | vars(self)
+        if self.chat_template_kwargs is None:  # Keys were stored without it.
+            del values["chat_template_kwargs"]
         return f"Settings({', '.join(f'{name}={value!r}' for name, value in values.items())})"
 
 

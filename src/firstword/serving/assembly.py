@@ -1,5 +1,6 @@
 """Picks the concrete parts that the settings ask for, and joins them into a warm runtime."""
 
+import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -44,10 +45,13 @@ class _Model:
     template: ChatTemplate | None
 
     @classmethod
-    def load(cls, name: str, max_context: int | None) -> Self:
+    def load(cls, name: str, max_context: int | None, template_kwargs: str | None = None) -> Self:
         checkpoint = load_checkpoint(name, max_context)
         vocabulary, source = Vocabulary(checkpoint.tokenizer), checkpoint.chat_template
-        template = ChatTemplate(source, checkpoint.named_tokens, vocabulary) if source else None
+        if not source:
+            return cls(checkpoint, vocabulary, None)
+        defaults = json.loads(template_kwargs or "{}")
+        template = ChatTemplate(source, checkpoint.named_tokens, vocabulary, defaults)
         return cls(checkpoint, vocabulary, template)
 
 
@@ -56,7 +60,7 @@ def build_runtime(settings: Settings, report: Report = lambda _: None) -> Runtim
     choice = choose(settings)
     if isinstance(choice, OnTorch) and choice.device.startswith("cuda"):
         settings = settings.with_step_tokens(CUDA_STEP_TOKENS)
-    model = _Model.load(settings.model, settings.max_context)
+    model = _Model.load(settings.model, settings.max_context, settings.chat_template_kwargs)
     small = _load_draft_model(settings, model.checkpoint)
     models = [model, small] if small else [model]
     if isinstance(choice, OnTorch):

@@ -18,6 +18,7 @@ Prompt = Conversation | str | Sequence[int]
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
     prompt: Prompt
+    add_start: bool = True  # Whether a prompt that is a text gets the model's BOS.
     max_tokens: int | None = None  # None for as many as fit. Zero only reads the prompt ahead.
     sampling: Sampling = field(default_factory=Sampling)
     stops: Sequence[str] = ()
@@ -50,6 +51,7 @@ class Job:
 class ReplySummary:
     finish: Finish | None  # None if it was cancelled.
     matched_stop: str | None
+    prompt: Sequence[int] = field(default=(), repr=False)
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int

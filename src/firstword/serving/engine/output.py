@@ -1,6 +1,6 @@
 """Turns one task's samples into deltas: tokens to text, up to a stop, parsed into parts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from firstword.serving.engine.account import ReplyAccount
 from firstword.serving.engine.grammars import AsyncGrammar
@@ -9,6 +9,7 @@ from firstword.serving.scheduling.scheduler import Progress
 from firstword.serving.scheduling.task import Finish, Task
 from firstword.serving.text.detokenizer import Detokenizer
 from firstword.serving.text.parser import ReplyParser
+from firstword.serving.text.reasoning import ReasoningState, Stage
 from firstword.serving.text.stops import StopFilter
 
 
@@ -20,7 +21,11 @@ class OutputProcessor:
     parser: ReplyParser
     account: ReplyAccount
     grammar: AsyncGrammar | None = None
+    _reasoning: ReasoningState = field(init=False)
     _reasoning_tokens: int = 0
+
+    def __post_init__(self) -> None:
+        self._reasoning = ReasoningState.at_start(self.parser.layout)
 
     def advance(self, progress: Progress, now_s: float) -> Delta:
         task = progress.task
@@ -28,10 +33,7 @@ class OutputProcessor:
         finish = progress.finish if self.stops.matched is None else Finish.STOP
         if finish and self.grammar and self.grammar.failure:
             return Delta(index=self.index, error=self.grammar.failure)
-        was_thinking = self.parser.thinking
         pieces = self.parser.add(text, last=finish is not None)
-        if was_thinking or self.parser.thinking:
-            self._reasoning_tokens += used
         self.account.add_step(used, progress.drafted, now_s)
         return Delta(
             index=self.index,
@@ -48,22 +50,28 @@ class OutputProcessor:
         return Delta(index=self.index, cached_tokens=summary.cached_tokens, summary=summary)
 
     def _detokenize(self, progress: Progress) -> tuple[str, int]:
-        """The text that is certain to come before any stop, and how many samples made it."""
+        """The text that is certain to come before a stop in the answer, and the samples used."""
         request, text, used = progress.task.request, "", 0
         for used, sample in enumerate(progress.samples, 1):
             piece = "" if sample.token in request.end_tokens else self.detokenizer.add(sample.token)
             too_early = self.account.output_tokens + used < request.min_tokens
-            text += piece if too_early else self.stops.add(piece)
+            was_inside = self._reasoning.stage is Stage.INSIDE
+            self._reasoning, reasoning, answer = self._reasoning.after(piece)
+            self._reasoning_tokens += was_inside or self._reasoning.stage is Stage.INSIDE
+            text += reasoning + (answer if too_early else self.stops.add(answer))
             if self.stops.matched is not None:
                 return text, used
         if progress.finish:
-            text += self.stops.add(self.detokenizer.finish()) + self.stops.finish()
+            rest = self._reasoning.held + self.detokenizer.finish()
+            is_inside = self._reasoning.stage is Stage.INSIDE
+            text += rest if is_inside else self.stops.add(rest) + self.stops.finish()
         return text, used
 
     def _summarize(self, task: Task, finish: Finish | None, now_s: float) -> ReplySummary:
         return ReplySummary(
             finish=finish,
             matched_stop=self.stops.matched,
+            prompt=task.request.prompt,
             prompt_tokens=len(task.request.prompt),
             cached_tokens=task.cached_tokens if finish or task.generated else 0,
             output_tokens=self.account.output_tokens,

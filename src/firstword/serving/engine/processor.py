@@ -2,12 +2,13 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from firstword.errors import InvalidRequest
 from firstword.serving.engine.job import Job, Prompt
+from firstword.serving.engine.reasoning_budget import ReasoningBudget, ReasoningMasks
 from firstword.serving.models.checkpoint import Checkpoint
 from firstword.serving.scheduling.request import Constraint, Request
 from firstword.serving.scheduling.sampling import Sampling
@@ -16,10 +17,8 @@ from firstword.serving.text.constraints import GrammarCompiler
 from firstword.serving.text.detokenizer import Detokenizer
 from firstword.serving.text.infill import Infill, find_infill
 from firstword.serving.text.layout import Layout
+from firstword.serving.text.reasoning import ReasoningState
 from firstword.serving.text.vocabulary import Vocabulary
-
-# Text has about four characters a token. A prompt with far more than fit is not read to its end.
-_AMPLE_TOKEN_CHARACTERS = 32
 
 
 @dataclass(kw_only=True)
@@ -54,23 +53,26 @@ class Processor:
     def render(self, conversation: Conversation) -> str:
         return self._template().render(conversation)
 
-    def tokenize(self, prompt: Prompt) -> Sequence[int]:
+    def tokenize(self, prompt: Prompt, *, add_start: bool = True) -> Sequence[int]:
         if isinstance(prompt, Conversation):
             return self._encode(self.render(prompt), add_start=False)
-        return self._encode(prompt, add_start=True) if isinstance(prompt, str) else prompt
+        return self._encode(prompt, add_start=add_start) if isinstance(prompt, str) else prompt
 
     def tokenize_all(self, jobs: Sequence[Job]) -> list[Sequence[int]]:
         """The later choices of a prompt follow its first, and share its tokens."""
         prompts: list[Sequence[int]] = []
         for job in jobs:
-            prompts.append(
-                prompts[-1] if job.sampling.choice and prompts else self.tokenize(job.prompt)
-            )
+            if job.sampling.choice and prompts:
+                prompts.append(prompts[-1])
+            else:
+                prompts.append(self.tokenize(job.prompt, add_start=job.add_start))
         return prompts
 
     def tokenize_until_next_words(self, conversation: Conversation) -> list[int]:
         """What the prompt will start with once the user, or a tool, has said something more."""
-        tokens = self.vocabulary.encode(self._template().render_until_next_words(conversation))
+        tokens = self._encode(
+            self._template().render_until_next_words(conversation), add_start=False
+        )
         self.check_tokens(tokens, "prompt")
         self._room_after(tokens, needed=1)
         return tokens
@@ -79,13 +81,18 @@ class Processor:
         """Of the reply to a job, whose prompt has these tokens."""
         if not isinstance(job.prompt, Conversation):
             return Layout(job.constraints)
-        if job.prompt.unfinished and (job.constraints.answer or job.constraints.must_call):
-            raise InvalidRequest(
-                "Continuing a message is not supported together with a schema or a forced call.",
-                param="messages",
-            )
-        layout = self._template().layout(job.constraints, tokens)
-        return layout if job.parse_reasoning else Layout(layout.constraints, layout.syntax)
+        begun = job.prompt.messages[-1]["content"] if job.prompt.unfinished else ""
+        layout = self._template().layout(job.constraints, tokens, begun)
+        if job.parse_reasoning:
+            return layout
+        return replace(layout, reasoning=None, starts_in_reasoning=False)
+
+    def constraint(self, job: Job, layout: Layout, grammar: Constraint | None) -> Constraint | None:
+        """The grammar, and the budget of a reply that can think."""
+        if job.reasoning_budget is None or layout.reasoning is None:
+            return grammar
+        start = ReasoningState.at_start(layout)
+        return ReasoningBudget(job.reasoning_budget, start, self._reasoning_masks, grammar)
 
     def request(
         self, job: Job, tokens: Sequence[int], arrival_s: float, constraint: Constraint | None
@@ -128,12 +135,19 @@ class Processor:
     def _usual_sampling(self) -> dict[str, Any]:
         return asdict(self.checkpoint.defaults)
 
+    @cached_property
+    def _reasoning_masks(self) -> ReasoningMasks:
+        size = self.checkpoint.architecture.vocabulary_size
+        return ReasoningMasks(self.vocabulary, size, self.checkpoint.end_tokens, self.markers)
+
     def _encode(self, text: str, *, add_start: bool) -> list[int]:
-        if len(text) > (ample := _AMPLE_TOKEN_CHARACTERS * self.context_tokens):
-            count = len(self.vocabulary.encode(text[:ample]))
-            if count > 2 * self.context_tokens:
-                raise self._too_long(f"over {count}")
-        return self.vocabulary.encode(text, add_start=add_start)
+        """A prompt with far more tokens than fit is not read to its end."""
+        tokens: list[int] = []
+        for piece in self.vocabulary.encode_in_pieces(text, add_start=add_start):
+            if len(tokens) > 2 * self.context_tokens:
+                raise self._too_long(f"over {len(tokens)}")
+            tokens += piece
+        return tokens
 
     def _template(self) -> ChatTemplate:
         if self.template is None:

@@ -56,7 +56,8 @@ class Runtime:
         requests, outputs = [], []
         for index, (job, tokens) in enumerate(zip(jobs, prompts, strict=True)):
             grammar = AsyncGrammar(pool) if constrained else None
-            requests.append(processor.request(job, tokens, arrival_s, grammar))
+            constraint = processor.constraint(job, layout, grammar)
+            requests.append(processor.request(job, tokens, arrival_s, constraint))
             text = processor.detokenizer(job, layout), StopFilter(job.stops), ReplyParser(layout)
             account = ReplyAccount(tokenize_s=perf_counter() - arrival_s)
             outputs.append(OutputProcessor(index, *text, account, grammar))
@@ -108,6 +109,8 @@ class Runtime:
         assert isinstance(job.prompt, Conversation)
         text = parts.text_of(Kind.TEXT)
         calls = [past_call(call.call_id, call.name, call.text) for call in parts.calls]
+        if job.prompt.unfinished and calls:
+            return  # Only the client knows how it will join the message and its calls.
         if job.prompt.unfinished:
             turn = job.prompt.extended_by(text)
         else:  # Clients send reasoning back only with the calls that it led to.
