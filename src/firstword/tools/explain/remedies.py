@@ -17,6 +17,7 @@ _MISSES = {
     "clock": "a date or time that changes",
     "id": "an id that changes",
     "reordered_tools": "tools in changing order",
+    "reordered_passages": "passages in changing order",
     "changed_tools": "tools that change",
     "trimmed_history": "trimmed history",
     "edit": "text that changes early",
