@@ -101,7 +101,15 @@ def test_variables_and_past_thoughts_reach_the_template(thinker):
 
 
 @pytest.mark.parametrize(
-    "off", [{"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}]
+    "off",
+    [
+        {"reasoning_effort": "none"},
+        {"enable_thinking": False},
+        {"think": False},
+        {"thinking": {"type": "disabled"}},
+        {"reasoning": {"effort": "none"}},
+        {"chat_template_kwargs": {"enable_thinking": False}},
+    ],
 )
 def test_thinking_can_be_switched_off(thinker, off):
     reply = ask(thinker, CHAT, ASKED | off | {"max_tokens": 3, "min_tokens": 3, "temperature": 0})
@@ -133,3 +141,67 @@ def test_a_suffix_goes_between_the_models_tokens_and_the_end_of_a_file_ends_the_
     spelled_out = complete("<|fim_prefix|>x = <|fim_suffix|>\nprint(x)<|fim_middle|>")
     assert complete("x = ", suffix="\nprint(x)") == spelled_out
     assert complete("x = ", suffix="", logit_bias={"0": 100})["finish_reason"] == "stop"
+
+
+LONG_THOUGHT = {"temperature": 0, "logit_bias": {"2": -100}, "max_tokens": 30}
+
+
+@pytest.mark.parametrize(
+    "budget",
+    [
+        {"thinking_token_budget": 4},
+        {"thinking": {"type": "enabled", "budget_tokens": 4}},
+        {"reasoning": {"max_tokens": 4}},
+    ],
+)
+def test_a_thought_ends_at_its_budget_and_an_answer_follows(thinker, budget):
+    reply = ask(thinker, CHAT, ASKED | LONG_THOUGHT | budget | {"max_tokens": 8})
+    message = reply["choices"][0]["message"]
+    assert reply["usage"]["completion_tokens_details"]["reasoning_tokens"] == 4 + 1
+    assert message["reasoning_content"] and message["content"]
+
+
+def test_a_budget_holds_beside_a_schema_in_every_dialect(thinker):
+    budgeted = LONG_THOUGHT | {"thinking_token_budget": 4}
+    asked = ASKED | budgeted | {"response_format": FORMAT}
+    message = ask(thinker, CHAT, asked)["choices"][0]["message"]
+    assert json.loads(message["content"]) in CITIES
+    deltas = [
+        e["choices"][0]["delta"] for e in call(thinker, CHAT, asked | {"stream": True}).events
+    ]
+    assert "".join(d.get("reasoning_content", "") for d in deltas) == message["reasoning_content"]
+    asked = {
+        "thinking": {"type": "enabled", "budget_tokens": 4},
+        "output_config": {"format": FORMAT},
+    }
+    thinking, text = ask(thinker, MESSAGES, ASKED | LONG_THOUGHT | asked)["content"]
+    assert (thinking["thinking"], text["text"]) == (
+        message["reasoning_content"],
+        message["content"],
+    )
+    asked["thinking"]["display"] = "omitted"
+    assert ask(thinker, MESSAGES, ASKED | LONG_THOUGHT | asked)["content"] == [
+        thinking | {"thinking": ""},
+        text,
+    ]
+    reply = ask(thinker, RESPONSES, budgeted | {"input": QUESTION, "text": {"format": FORMAT}})
+    assert reply["usage"]["output_tokens_details"]["reasoning_tokens"] == 4 + 1
+
+
+def test_a_stop_in_the_thought_ends_nothing(thinker, thought_out):
+    asked, reply = thought_out
+    message = reply["choices"][0]["message"]
+    stopped = ask(thinker, CHAT, asked | {"stop": message["reasoning_content"][:5]})
+    assert stopped["choices"][0]["message"] == message
+
+
+@pytest.mark.parametrize(
+    "thought",
+    [
+        {"content": "!", "reasoning": "Hm."},
+        {"content": [{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "!"}]},
+    ],
+)
+def test_a_past_thought_is_understood_under_other_names(thinker, thought):
+    messages = [*user("?"), {"role": "assistant", **thought}]
+    assert "<think>Hm.</think>!" in prompt_of(thinker, messages=messages)

@@ -26,7 +26,8 @@ from tests.server.wire import (
 
 TOOL = {"type": "function", "function": {"name": "f"}}
 NAMED = {"type": "function", "function": {"name": "g"}}
-PREFILL = [*user("?"), {"role": "assistant", "content": "{"}]
+BASH = {"type": "bash_20250124", "name": "bash"}
+PDF = {"type": "document", "source": {"type": "base64", "data": ""}}
 BAD_BODIES = [
     (b"", "not JSON"),
     (b'{"messages": [', "not JSON"),
@@ -51,12 +52,12 @@ BAD_IN_ONE = [
     (CHAT, {"messages": user(5)}, "messages.0.content"),
     (CHAT, {"messages": [{"content": "?"}]}, "messages.0.role: is required"),
     (CHAT, {"messages": user([{"type": "image_url", "image_url": {}}])}, "'image_url' is not supp"),
-    (CHAT, {"max_tokens": -1}, "max_tokens"),
+    (CHAT, {"max_tokens": -2}, "max_tokens"),
     (CHAT, {"functions": [{"name": "f"}]}, "not supported. Use tools"),
     (CHAT, {"guided_regex": "a+"}, "not supported. Use response_format"),
     (CHAT, {"modalities": ["audio"]}, "'audio' is not supported"),
     (CHAT, {"response_format": {"type": "yaml"}}, "'yaml' is not supported"),
-    (CHAT, {"tools": [{"type": "custom", "custom": {}}]}, "'custom' is not supported"),
+    (CHAT, {"tools": [{"type": "custom", "custom": {}}]}, "tools.0.custom.name: is required"),
     (CHAT, {"tools": [TOOL, TOOL]}, "Two tools have the name f"),
     (CHAT, {"tools": [TOOL], "tool_choice": NAMED}, "names g, which is not among"),
     (CHAT, {"tool_choice": "required"}, "there is no tool"),
@@ -69,14 +70,18 @@ BAD_IN_ONE = [
     (TEXT, {"prompt": [1, 2**70]}, f"the token {2**70}"),
     (TEXT, {"prompt": ["a", [49152]]}, "the token 49152"),
     (TEXT, {"prompt": ["a"] * 9, "n": 128}, "limit of 1,024"),
+    (TEXT, {"prompt": ["a"] * 1025}, "limit of 1,024 prompts"),
+    (TEXT, {"prompt": [[1]] * 1025}, "past the limit of 1,024 prompts"),
     (TEXT, {"best_of": 2}, "not supported"),
     (RESPONSES, {"input": user([{"type": "input_image"}])}, "'input_image' is not supported"),
     (MESSAGES, {"messages": user([{"type": "image", "source": {}}])}, "'image' is not supported"),
-    (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "'bash_20250124' is not"),
+    (MESSAGES, {"tools": [BASH], "tool_choice": {"type": "any"}}, "asks for bash_20250124"),
+    (MESSAGES, {"tools": [BASH], "tool_choice": {"type": "tool", "name": "bash"}}, "for bash_2025"),
+    (MESSAGES, {"messages": user([PDF])}, "'base64' is not supported"),
     (
         MESSAGES,
-        {"messages": PREFILL, "output_config": {"format": {"type": "json_schema", "schema": {}}}},
-        "Continuing a message is not supported",
+        {"context_management": {"edits": [{"type": "compact"}]}},
+        "context_management.edits.0",
     ),
     ("/tokenize", {"prompt": "and messages"}, "either prompt or messages"),
     ("/detokenize", {"tokens": [49152]}, "the token 49152"),

@@ -5,16 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from firstword.serving.engine.job import Job, Prompt
 from firstword.serving.engine.processor import Processor
 from firstword.serving.scheduling.request import Targets
 from firstword.serving.server import limits
 from firstword.serving.server.bodies import Body, Items
+from firstword.serving.server.foreign_options import in_own_terms
 
 Count = Annotated[int, Field(ge=0)]
 MaxTokens = Annotated[Count, Field(description="Clamped to the context. 0 reads the prompt ahead.")]
+Limit = Annotated[int, Field(ge=-1, description="Clamped to the context, as is -1. 0 reads ahead.")]
+Budget = Annotated[int, Field(ge=-1, description="Tokens of reasoning. -1 is no limit.")]
 Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 Stops = Annotated[Items[Stop], Field(max_length=limits.STOPS)]
 
@@ -34,6 +37,22 @@ class Caller:
     targets: Targets
 
 
+class Thinking(Body):
+    type: str = Field("enabled", description='Any but "disabled" lets the model think.')
+    budget_tokens: Budget | None = None
+
+    @property
+    def enabled(self) -> bool:
+        return self.type != "disabled"
+
+
+class KnowsForeignOptions(Body):
+    @model_validator(mode="before")
+    @classmethod
+    def _translate(cls, given: Any) -> Any:
+        return in_own_terms(given, cls.model_fields) if isinstance(given, dict) else given
+
+
 class GenerationOptions(Body):
     model: str = Field("", description="Any name is answered.")
     stream: bool = False
@@ -49,7 +68,7 @@ class GenerationOptions(Body):
     stop_token_ids: Annotated[Items[int], Field(max_length=limits.STOPS)] | None = None
     min_tokens: Count = 0
     ignore_eos: bool = False
-    thinking_token_budget: Annotated[int, Field(ge=-1, description="-1 is no limit.")] | None = None
+    thinking_token_budget: Budget | None = None
     priority: int = Field(0, ge=-(2**63), lt=2**63, description="Lower goes first.")
     prompt_cache_key: _Key | None = Field(None, description="Replaces a read-ahead that has it.")
     cache_salt: _Key = Field("", description="Only requests with the same one share a cache.")
@@ -62,7 +81,7 @@ class GenerationOptions(Body):
         """One for each choice of the reply."""
 
     def reasoning_budget(self) -> int | None:
-        return None if self.thinking_token_budget == -1 else self.thinking_token_budget
+        return if_limited(self.thinking_token_budget)
 
     def job(
         self,
@@ -102,3 +121,9 @@ class GenerationOptions(Body):
             cache_key=self.prompt_cache_key or None,
             **particulars,
         )
+
+
+def if_limited(*counts: int | None) -> int | None:
+    """The first that is given, unless it is -1."""
+    first = next((count for count in counts if count is not None), None)
+    return None if first == -1 else first

@@ -27,7 +27,7 @@ _DELTAS = {
 async def create(service: Service, request: Request) -> Response:
     """Answer a conversation, in Anthropic's dialect."""
     body, exchange = await service.start(request, MessagesRequest)
-    writer = _MessageWriter(exchange, service.processor.checkpoint.name)
+    writer = _MessageWriter(exchange, body, service.processor.checkpoint.name)
     if body.stream:
         return EventStream(exchange, writer.events())
     return WholeReply(exchange, writer.whole)
@@ -37,21 +37,33 @@ async def count_tokens(service: Service, request: Request) -> Response:
     """Count a conversation's tokens."""
 
     def count(body: CountRequest) -> int:
-        return len(
-            service.processor.vocabulary.encode(service.processor.render(body.conversation()))
-        )
+        text = service.processor.render(body.conversation())
+        return sum(map(len, service.processor.vocabulary.encode_in_pieces(text)))
 
     return json_response({"input_tokens": await service.read(request, CountRequest, count)})
 
 
 class _MessageWriter:
-    def __init__(self, exchange: Exchange, model: str) -> None:
+    def __init__(self, exchange: Exchange, body: MessagesRequest, model: str) -> None:
         self._exchange, self._choice = exchange, exchange.choices[0]
         identifier = f"msg_{secrets.token_hex(12)}"
-        self._head = {"id": identifier, "type": "message", "role": "assistant", "model": model}
+        self._head: Json = {
+            "id": identifier,
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+        }
+        if body.ignored_tools:
+            self._head["ignored_tools"] = [tool.type for tool in body.ignored_tools]
+        self._omitted = (
+            Kind.REASONING if body.thinking and body.thinking.display == "omitted" else None
+        )
 
     def whole(self) -> Json:
-        content = [_block(part, part.text) for part in self._choice.parts]
+        content = [
+            _block(part, "" if part.kind is self._omitted else part.text)
+            for part in self._choice.parts
+        ]
         return {**self._head, "content": content, **self._ending(), **self._account()}
 
     async def events(self) -> AsyncIterator[bytes]:
@@ -59,7 +71,7 @@ class _MessageWriter:
         begun = False
         try:
             async for _, pieces in self._exchange.pieces():
-                yield (b"" if begun else self._start()) + b"".join(_more(pieces))
+                yield (b"" if begun else self._start()) + b"".join(_more(pieces, self._omitted))
                 begun = True
         except FirstwordError as error:
             yield Refusal.of(error).event(ErrorFormat.ANTHROPIC)
@@ -100,7 +112,7 @@ class _MessageWriter:
         }
 
 
-def _more(pieces: Sequence[Piece]) -> Iterator[bytes]:
+def _more(pieces: Sequence[Piece], omitted: Kind | None) -> Iterator[bytes]:
     for piece in pieces:
         part = piece.part
         if piece.opens:
@@ -109,7 +121,7 @@ def _more(pieces: Sequence[Piece]) -> Iterator[bytes]:
             yield named_event(
                 "content_block_start", index=part.index, content_block=_block(part, "")
             )
-        if piece.text:
+        if piece.text and part.kind is not omitted:
             kind, name = _DELTAS[part.kind]
             delta = {"type": kind, name: piece.text}
             yield named_event("content_block_delta", index=part.index, delta=delta)

@@ -1,10 +1,11 @@
 """POST /v1/completions"""
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Annotated, cast
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from itertools import accumulate
+from typing import Annotated, Any, cast
 
-from pydantic import Field
+from pydantic import Field, field_validator
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -15,9 +16,9 @@ from firstword.serving.scheduling.step import Sample
 from firstword.serving.server import limits
 from firstword.serving.server.bodies import Items, Json
 from firstword.serving.server.exchange import Choice
-from firstword.serving.server.openai.options import FOREIGN_OPTIONS, ChoiceOptions, TopLogprobs
+from firstword.serving.server.openai.options import ChoiceOptions, TopLogprobs
 from firstword.serving.server.openai.replies import envelope, respond
-from firstword.serving.server.options import Caller, MaxTokens
+from firstword.serving.server.options import Caller, Limit, if_limited
 from firstword.serving.server.service import Service
 from firstword.serving.text.detokenizer import Detokenizer
 from firstword.serving.text.infill import Infill
@@ -29,14 +30,24 @@ _Prompt = str | Items[int]
 
 
 class CompletionRequest(ChoiceOptions):
-    unsupported = FOREIGN_OPTIONS
-
     prompt: _Prompt | Annotated[Items[_Prompt], Field(max_length=limits.REPLIES)]
     suffix: str | None = Field(None, description="Asks for what goes between the prompt and this.")
-    max_tokens: MaxTokens = 16
+    max_tokens: Limit = 16
+    add_special_tokens: bool = Field(True, description="Whether a text gets the model's BOS.")
     echo: bool = False
     logprobs: TopLogprobs | None = None
     best_of: int = Field(1, description="No more than n.")
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _few_enough(cls, prompt: Any) -> Any:
+        """Else the complaint would be that a text is no token id."""
+        several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        if several and len(prompt) > limits.REPLIES:
+            raise InvalidRequest(
+                f"prompt: past the limit of {limits.REPLIES:,} prompts.", param="prompt"
+            )
+        return prompt
 
     def jobs(self, processor: Processor, caller: Caller) -> Sequence[Job]:
         prompts, infill = self.prompts(), self._infill(processor)
@@ -52,7 +63,8 @@ class CompletionRequest(ChoiceOptions):
             self.job,
             processor,
             caller,
-            max_tokens=self.max_tokens,
+            add_start=self.add_special_tokens,
+            max_tokens=if_limited(self.max_tokens),
             stops=self.stops,
             stop_tokens=infill.end_tokens(processor.vocabulary) if infill else frozenset(),
             constraints=OutputConstraints(answer=self.answer()),
@@ -85,15 +97,40 @@ async def create(service: Service, request: Request) -> Response:
     """Continue, score or fill in a text."""
     body, exchange = await service.start(request, CompletionRequest)
     head = envelope("cmpl", "text_completion", service.processor.checkpoint.name)
-    writers = [
-        _CompletionWriter(c, service.processor.vocabulary, body.echo) for c in exchange.choices
-    ]
+    vocabulary, writers = service.processor.vocabulary, []
+    for choice in exchange.choices:
+        if not choice.job.sampling.choice:
+            echo = _Echo(choice, vocabulary) if body.echo else None
+        writers.append(_CompletionWriter(choice, vocabulary, echo))
     return respond(exchange, body, head, writers)
 
 
+class _Echo:
+    """A prompt's text, and where each of its tokens starts, worked out once for all its choices."""
+
+    def __init__(self, first: Choice, vocabulary: Vocabulary) -> None:
+        self._first, self._vocabulary = first, vocabulary
+
+    @cached_property
+    def text(self) -> str:
+        prompt = self._first.job.prompt
+        return prompt if isinstance(prompt, str) else "".join(self._pieces())
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        return [*accumulate(map(len, self._pieces()), initial=0)][: len(self._first.prompt_tokens)]
+
+    def _pieces(self) -> Iterator[str]:
+        """A BOS is no part of the text."""
+        shown = self._vocabulary.controls - {self._vocabulary.start_token}
+        detokenizer = Detokenizer(self._vocabulary, starts_text=True, shown=shown)
+        yield from map(detokenizer.add, self._first.prompt_tokens)
+        yield detokenizer.finish()
+
+
 class _CompletionWriter:
-    def __init__(self, choice: Choice, vocabulary: Vocabulary, echo: bool) -> None:
-        self._choice, self._vocabulary, self._owes_echo = choice, vocabulary, echo
+    def __init__(self, choice: Choice, vocabulary: Vocabulary, echo: _Echo | None) -> None:
+        self._choice, self._vocabulary, self._owed_echo = choice, vocabulary, echo
         self._detokenizer = Detokenizer(vocabulary, starts_text=False)
         self._sent_samples = self._offset = 0
 
@@ -104,31 +141,19 @@ class _CompletionWriter:
         return self._write("".join(piece.text for piece in pieces))
 
     def _write(self, text: str) -> Json:
-        choice = self._choice
-        offsets: list[int] = []
-        samples: list[Sample | None] = []
-        if self._owes_echo:
-            self._owes_echo, samples = False, [None, *choice.scores]
-            echo, offsets = self._echo()
-            text, self._offset = echo + text, len(echo)
+        choice, echo, self._owed_echo = self._choice, self._owed_echo, None
+        if echo:
+            text, self._offset = echo.text + text, len(echo.text)
         if choice.job.sampling.top_logprobs is None:
             return {"text": text, "logprobs": None}
+        offsets = [*echo.offsets] if echo else []
+        samples: list[Sample | None] = [None, *choice.scores] if echo else []
         for sample in choice.samples[self._sent_samples :]:
             samples.append(sample)
             offsets.append(self._offset)
             self._offset += len(self._detokenizer.add(sample.token))
         self._sent_samples = len(choice.samples)
         return {"text": text, "logprobs": self._logprobs(samples) | {"text_offset": offsets}}
-
-    def _echo(self) -> tuple[str, list[int]]:
-        """The prompt's text, and where each of its tokens starts. A BOS is no part of the text."""
-        vocabulary, prompt = self._vocabulary, self._choice.job.prompt
-        shown = vocabulary.controls - {vocabulary.start_token}
-        detokenizer, text, offsets = Detokenizer(vocabulary, starts_text=True, shown=shown), "", []
-        for token in self._choice.prompt_tokens:
-            offsets.append(len(text))
-            text += detokenizer.add(token)
-        return prompt if isinstance(prompt, str) else text + detokenizer.finish(), offsets
 
     def _logprobs(self, samples: Sequence[Sample | None]) -> Json:
         """None stands for the prompt's first token, which nothing predicts."""

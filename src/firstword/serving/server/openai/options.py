@@ -1,34 +1,31 @@
 """What requests for chat and for completions have in common."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
+from firstword.errors import InvalidRequest
 from firstword.serving.server import limits
 from firstword.serving.server.bodies import Body, Json
-from firstword.serving.server.options import GenerationOptions, MaxTokens, Stop, Stops
+from firstword.serving.server.options import (
+    GenerationOptions,
+    KnowsForeignOptions,
+    Limit,
+    Stop,
+    Stops,
+)
 from firstword.serving.text.layout import Schema
 
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 
-# Other servers' extensions. A caller who sends one counts on it.
-FOREIGN_OPTIONS = {
-    **dict.fromkeys(
-        ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),
-        "Use response_format.",
-    ),
-    **dict.fromkeys(("grammar", "json_schema"), "Use response_format."),
-    **dict.fromkeys(("allowed_token_ids", "bad_words"), "Use logit_bias."),
-    "prompt_logprobs": "Use echo and logprobs, on /v1/completions.",
-    "truncate_prompt_tokens": "Shorten the prompt.",
-    "use_beam_search": "Use n.",
-}
-
 
 class PlainFormat(Body):
     type: Literal["text", "json_object"]
+    definition: Json | None = Field(None, alias="schema")
 
     def answer(self) -> Schema | None:
+        if self.definition:
+            return Schema(self.definition, strict=False)
         return Schema({"type": "object"}) if self.type == "json_object" else None
 
 
@@ -41,21 +38,37 @@ class NamedSchema(Body):
         return Schema(self.definition, self.strict)
 
 
-class SchemaFormat(Body):
+class SchemaFormat(NamedSchema):
+    """The schema is in `json_schema`, with or without its wrapper, or beside `type`."""
+
     type: Literal["json_schema"]
-    json_schema: NamedSchema
+    json_schema: NamedSchema | None = None
+
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _wrap(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or given.get("schema") is not None:
+            return given
+        bare = {key: given[key] for key in given if key not in ("name", "strict", "schema")}
+        return {"schema": bare, "strict": given.get("strict")}
 
     def answer(self) -> Schema:
-        return self.json_schema.answer()
+        inner = self.json_schema or NamedSchema()
+        if not {"json_schema", "definition"} & self.model_fields_set:
+            param = "response_format.json_schema"
+            raise InvalidRequest(f"{param}: is required.", param=param)
+        beside = self.definition or inner.definition
+        definition = inner.definition if inner.definition.keys() - {"description"} else beside
+        return Schema(definition, inner.strict or self.strict)
 
 
 class StreamOptions(Body):
     include_usage: bool = False
 
 
-class ChoiceOptions(GenerationOptions):
+class ChoiceOptions(GenerationOptions, KnowsForeignOptions):
     n: int = Field(1, ge=1, le=limits.CHOICES)
-    max_tokens: MaxTokens | None = None
+    max_tokens: Limit | None = None
     stop: Stop | Stops = ""
     stream_options: StreamOptions | None = None
     response_format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] | None = (
