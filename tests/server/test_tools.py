@@ -83,3 +83,30 @@ def test_the_streaming_helper_parses_a_call_and_its_result_can_follow(server, cl
     prompt = ask(server, "/detokenize", {"tokens": tokens})["prompt"]
     assert made.function.arguments in prompt and "Snow" in prompt
     assert newly_read(ask(server, CHAT, ASKED | {"messages": messages, "max_tokens": 1})) < 16
+
+
+def test_an_optional_argument_may_follow_one_that_is_listed_after_it(server):
+    def read(name, start, end):
+        arguments = json.dumps({"path": name, "start_line": start, "end_line": end})
+        made = {
+            "id": name,
+            "type": "function",
+            "function": {"name": "read", "arguments": arguments},
+        }
+        return [
+            *user(f"Read {name} from line {start} to line {end}."),
+            {"role": "assistant", "content": None, "tool_calls": [made]},
+            {"role": "tool", "content": "ok", "tool_call_id": name},
+            {"role": "assistant", "content": "Done."},
+        ]
+
+    line, path = {"type": "integer"}, {"type": "string"}
+    schema = {"properties": {"end_line": line, "path": path, "start_line": line}}
+    function = {"name": "read", "parameters": {"type": "object", **schema, "required": ["path"]}}
+    found = answer(
+        server,
+        messages=[*read("b.txt", 1, 5), *read("c.txt", 3, 8), read("a.txt", 10, 20)[0]],
+        tools=[{"type": "function", "function": function}],
+        tool_choice=named("read"),
+    )
+    assert calls_of(found)[0] == ("read", {"path": "a.txt", "start_line": 10, "end_line": 20})

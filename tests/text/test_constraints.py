@@ -13,6 +13,7 @@ from firstword.serving.text.layout import REASONING_MARKERS, Layout, OutputConst
 from firstword.serving.text.parser import ReplyParser
 from firstword.serving.text.vocabulary import Vocabulary
 from tests.text.templates import end_token, vocabulary, vocabulary_size
+from tests.text.test_parser import LIKE_LLAMA_CALLS, spaced
 
 UNIT = {"type": "object", "properties": {"unit": {"enum": ["C", "°F"]}}, "required": ["unit"]}
 FUNCTIONS = {"heat": Schema(UNIT), "heat_up": Schema({"additionalProperties": False})}
@@ -148,7 +149,7 @@ def test_forced_text_is_spelled_exactly_by_a_tokenizer_that_adds_a_space():
 
 
 @pytest.mark.parametrize(
-    "keywords", [{"format": "colour"}, {"pattern": "^(?!b)"}, {"not": {"const": "b"}}]
+    "keywords", [{"format": "colour"}, {"pattern": "(?<!b)$"}, {"not": {"const": "b"}}]
 )
 def test_what_cannot_be_enforced_is_refused_only_in_a_strict_schema(keywords):
     definition = {"type": "string", **keywords}
@@ -186,3 +187,74 @@ def test_schemas_at_the_limits_work():
 def test_a_bad_schema_is_refused_with_its_cause(definition, cause):
     with pytest.raises(InvalidRequest, match=cause):
         accepts("", answer=Schema(definition))
+
+
+@pytest.mark.parametrize("space", ["", " ", "\n    ", "\r\n\t"])
+def test_a_llama_call_is_held_to_its_schema_with_any_white_space(space):
+    for opening in LLAMA_3.openings:
+        for way in LLAMA_3.ways_to_arguments:
+            call = space + spaced(f"{opening.trigger}{opening.to_name}heat{way}{CELSIUS}}}", space)
+            assert accepts(call, LLAMA_3, functions=FUNCTIONS)
+            assert not accepts(call.replace("C", "K"), LLAMA_3, functions=FUNCTIONS)
+            assert not accepts(call, LLAMA_3, functions={})
+
+
+@pytest.mark.parametrize("functions", [FUNCTIONS, {}])
+@pytest.mark.parametrize("reply", LIKE_LLAMA_CALLS)
+def test_an_answer_that_starts_like_a_llama_call_is_free(reply, functions):
+    assert accepts(reply.replace('"f"', '"heat"'), LLAMA_3, functions=functions)
+
+
+def continues(written, rest, syntax=HERMES, **constraints):
+    held = constraint(Layout(OutputConstraints(**constraints), syntax, THINK, written=written))
+    held.advance(vocabulary().encode(rest))
+    (mask,) = held.masks([])
+    return held.failure is None and (mask is None or end_token() in allowed(mask))
+
+
+@pytest.mark.parametrize("syntax", SYNTAXES)
+@pytest.mark.parametrize("must_call", [False, True])
+def test_a_call_is_continued_under_its_schema_wherever_it_was_left(syntax, must_call):
+    call = syntax.write("heat", '{"unit":"°F"}')
+    constraints = {"functions": FUNCTIONS, "must_call": must_call}
+    for at in range(1, call.index('F"')):
+        assert continues(call[:at], call[at:], syntax, **constraints)
+        assert not continues(call[:at], call[at:].replace('F"', 'K"'), syntax, **constraints)
+
+
+def test_an_answer_in_json_is_continued_under_its_schema():
+    assert continues('\n{\n\n"unit":  "', 'C"}', answer=Schema(UNIT))
+    assert not continues('{"unit": "', 'K"}', answer=Schema(UNIT))
+
+
+def test_a_start_that_does_not_fit_is_refused_if_strict_or_forced_and_else_given_way_to():
+    lenient, start = Schema(UNIT, strict=False), HERMES.write("heat", '{"unit": "K"}')[:-16]
+    assert continues(start, '"}' + HERMES.closing, functions={"heat": lenient})
+    assert not continues(start, '" and so on', functions={"heat": lenient})
+    assert continues("<tool_call> is a tag", " of ours.", functions={"heat": lenient})
+    assert continues("Here it is: ", CELSIUS, answer=lenient)
+    assert not continues("Here it is: ", "warm", answer=lenient)
+    for written, constraints in (
+        (start, {"functions": FUNCTIONS}),
+        ("Well", {"answer": Schema(UNIT)}),
+        ("Well", {"functions": {"heat": lenient}, "must_call": True}),
+    ):
+        with pytest.raises(InvalidRequest, match="message to continue"):
+            continues(written, "", **constraints)
+
+
+@pytest.mark.parametrize("drafting", [False, True])
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_grammar_that_proves_too_hard_fails_only_a_strict_reply(strict, drafting):
+    """A bound on length takes lexer states for every character, and many choices leave each few."""
+    schema = Schema({"type": "string", "maxLength": 10_000}, strict)
+    held = compiler().compile(Layout(OutputConstraints(answer=schema)), choices=500)
+    tokens = vocabulary().encode(json.dumps("Some words. " * 100))
+    for at, token in enumerate(tokens):
+        mask, *_ = held.masks(tokens[at : at + 3] if drafting else [])
+        if held.failure:
+            break
+        assert token in allowed(mask)
+        held.advance([token])
+    assert list(allowed(held.masks([])[0])) == [end_token()]
+    assert ("the response format" in str(held.failure)) == strict

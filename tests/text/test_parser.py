@@ -87,17 +87,17 @@ def test_a_call_is_read_with_any_white_space(syntax, space):
                 assert (name, json.loads(arguments)) == ("f", {})
 
 
-@pytest.mark.parametrize(
-    "reply",
-    [
-        '{"name": "Ann", "age": 3}',
-        '\n{\n  "name": "f",\n  "age": 3\n}',
-        '{"name": "f", "parameters": 7000000}',
-        '{"name": "f"}',
-        '{"name": null}',
-        '{"name": "f", "param',
-    ],
-)
+LIKE_LLAMA_CALLS = [
+    '{"name": "Ann", "age": 3}',
+    '\n{\n  "name": "f",\n  "age": 3\n}',
+    '{"name": "f", "parameters": 7000000}',
+    '{"name": "f"}',
+    '{"name": null}',
+    '{"name": "f", "param',
+]
+
+
+@pytest.mark.parametrize("reply", LIKE_LLAMA_CALLS)
 def test_an_answer_that_starts_like_a_llama_call_is_text(reply):
     for cuts in ((), range(50)):
         assert read(Layout(TOOLS, LLAMA_3), reply, cuts) == [(Kind.TEXT, reply)]

@@ -1,59 +1,118 @@
 """Compiles grammars and computes their masks off the engine's thread.
 
-A task whose mask is late sits out a step, so a slow grammar slows only its own reply.
+A task whose mask is late sits out a step, so a slow grammar slows only its own reply. One request's
+masks are computed one at a time, and at the lowest priority while they are slow.
 """
 
+import os
+import sys
+import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import partial
-from typing import Any, TypeVar
+from time import perf_counter, thread_time
+from typing import Any
 
 from firstword.errors import InvalidRequest
-from firstword.serving.text.constraints import GrammarMatcher
+from firstword.serving.text.matcher import GrammarMatcher, Masks
 
-T = TypeVar("T")
-Masks = list[bytes | None]
+MaskWork = Callable[["AsyncGrammar"], Masks]
 
 # Sitting out a step costs far more than this wait, in which nearly every mask is ready.
 GRACE_S = 0.002
+_MOST_GRACES_A_STEP = 5
+# A mask runs up a debt with the CPU time that it takes over this, and pays it off with less.
+FAIR_MASK_S = 0.01
+SLOW_DEBT_S = 0.05  # Here all of a request's choices share one FAIR_MASK_S.
+HOPELESS_DEBT_S = 5.0
 
 
 class GrammarPool:
     def __init__(self, wake: Callable[[], None]) -> None:
         """`wake` is called whenever some work has ended."""
         self._threads, self._wake = ThreadPoolExecutor(32, "grammar"), wake
+        self._slow_threads = ThreadPoolExecutor(4, "slow-grammar", _lower_priority)
         self._fresh: deque[Future[Any]] = deque()
 
-    def submit(self, work: Callable[[], T]) -> Future[T]:
-        future = self._threads.submit(work)
-        self._fresh.append(future)
-        future.add_done_callback(lambda _: self._wake())
-        return future
-
     def compile(
-        self, make: Callable[[], GrammarMatcher], grammars: Sequence["AsyncGrammar"]
+        self, make: Callable[[int], GrammarMatcher], grammars: Sequence["AsyncGrammar"]
     ) -> Future[None]:
-        """Starts all the grammars from one compilation."""
+        """Starts a request's grammars from one compilation. `make` is told how many they are."""
 
         def start() -> None:
-            masks = (matcher := make()).masks(())
+            masks = (matcher := make(len(grammars))).masks(())
+            queue = MaskQueue(self, len(grammars))
             for grammar in grammars:
-                grammar.start(matcher.copy(), masks)
+                grammar.start(matcher if grammar is grammars[-1] else matcher.copy(), masks, queue)
 
-        return self.submit(start)
+        self.watch(compiled := self._threads.submit(start), slow=False)
+        return compiled
+
+    def run(self, work: Callable[[], None], *, slow: bool) -> None:
+        with suppress(RuntimeError):  # It has been closed.
+            (self._slow_threads if slow else self._threads).submit(work)
+
+    def watch(self, future: Future[Any], *, slow: bool) -> None:
+        if not slow:
+            self._fresh.append(future)
+        future.add_done_callback(lambda _: self._wake())
 
     def settle(self) -> None:
         """Waits for the work submitted since the last call, while some ends every `GRACE_S`."""
         pending = {self._fresh.popleft() for _ in range(len(self._fresh))}
-        while pending:
+        deadline_s = perf_counter() + _MOST_GRACES_A_STEP * GRACE_S
+        while pending and perf_counter() < deadline_s:
             done, pending = wait(pending, GRACE_S, FIRST_COMPLETED)
             if not done:
                 return
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for threads in (self._threads, self._slow_threads):
+            threads.shutdown(wait=False, cancel_futures=True)
+
+
+class MaskQueue:
+    """One request's work, in order. It keeps no grammar alive, so an ended task's work lapses."""
+
+    def __init__(self, pool: GrammarPool, choices: int) -> None:
+        self.hopeless_spells = 0  # In each, every grammar of the request falls back once.
+        self._pool, self._choices = pool, choices
+        self._waiting: deque[tuple[weakref.ref[AsyncGrammar], MaskWork, Future[Masks]]] = deque()
+        self._lock = threading.Lock()
+        self._shared_debt_s = self._debt_s = 0.0
+
+    @property
+    def slow(self) -> bool:
+        return self._shared_debt_s > SLOW_DEBT_S
+
+    def put(self, grammar: "AsyncGrammar", work: MaskWork) -> Future[Masks]:
+        self._pool.watch(future := Future[Masks](), slow=self.slow)
+        with self._lock:
+            self._waiting.append((weakref.ref(grammar), work, future))
+            if len(self._waiting) == 1:
+                self._pool.run(self._run_first, slow=self.slow)
+        return future
+
+    def _run_first(self) -> None:
+        reference, work, future = self._waiting[0]
+        started_s = thread_time()
+        masks = work(grammar) if (grammar := reference()) else []
+        self._charge(thread_time() - started_s, max(1, len(masks)))
+        with self._lock:
+            self._waiting.popleft()
+            if self._waiting:  # Behind other requests' work.
+                self._pool.run(self._run_first, slow=self.slow)
+        future.set_result(masks)
+
+    def _charge(self, cpu_s: float, masks: int) -> None:
+        fair_s = FAIR_MASK_S * masks
+        self._shared_debt_s = max(0, self._shared_debt_s + cpu_s - fair_s / self._choices)
+        self._debt_s = max(0, self._debt_s + cpu_s - fair_s)
+        if self._debt_s > HOPELESS_DEBT_S:
+            self.hopeless_spells += 1
+            self._shared_debt_s = self._debt_s = 0.0
 
 
 class AsyncGrammar:
@@ -61,12 +120,13 @@ class AsyncGrammar:
 
     def __init__(self, pool: GrammarPool) -> None:
         self.failure: InvalidRequest | None = None
-        self._pool = pool
+        self._queue = MaskQueue(pool, 1)  # Until it starts, and shares its request's.
         self._next: Future[Masks] = Future()  # The mask for the next token.
-        self._busy = self._next  # The latest work on the matcher, which takes one thread at a time.
+        self._drafted = self._next
+        self._fallen_back = 0
 
-    def start(self, matcher: GrammarMatcher, masks: Masks) -> None:
-        self._matcher = matcher
+    def start(self, matcher: GrammarMatcher, masks: Masks, queue: MaskQueue) -> None:
+        self._matcher, self._queue, self.failure = matcher, queue, matcher.failure
         self._next.set_result(masks)
 
     @property
@@ -74,18 +134,30 @@ class AsyncGrammar:
         return self._next.done()
 
     def masks(self, drafts: Sequence[int]) -> Masks:
-        if drafts and self._busy.done():
-            self._busy = self._pool.submit(partial(self._matcher.masks, tuple(drafts)))
+        if drafts and self._drafted.done() and not self._queue.slow:
+            tokens = tuple(drafts)
+            self._drafted = self._queue.put(self, lambda grammar: grammar._masks(tokens))
             with suppress(TimeoutError):
-                return self._busy.result(GRACE_S)
+                return self._drafted.result(GRACE_S)
         return self._next.result()
 
     def advance(self, tokens: Sequence[int]) -> None:
-        self._next = self._busy = self._pool.submit(partial(self._advance, self._busy, tokens))
+        self._next = self._queue.put(self, lambda grammar: grammar._advance(tokens))
 
-    def _advance(self, earlier: Future[Masks], tokens: Sequence[int]) -> Masks:
-        earlier.result()
+    def _advance(self, tokens: Sequence[int]) -> Masks:
+        if self._fallen_back < self._queue.hopeless_spells:
+            self._fallen_back += 1
+            self._matcher.fall_back()
         self._matcher.advance(tokens)
-        masks = self._matcher.masks(())
+        return self._masks(())
+
+    def _masks(self, drafts: Sequence[int]) -> Masks:
+        masks = self._matcher.masks(drafts)
         self.failure = self._matcher.failure
         return masks
+
+
+def _lower_priority() -> None:
+    if sys.platform == "linux":  # Elsewhere, a priority is the whole process's.
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)

@@ -1,52 +1,38 @@
-"""Holds a reply to its grammar, token by token, with llguidance."""
+"""Compiles a reply's layout for llguidance, and remembers the latest."""
 
-import re
-from collections.abc import Collection, Sequence
-from functools import cached_property, lru_cache
-from itertools import takewhile
-from typing import TYPE_CHECKING
+import threading
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from time import thread_time
+from typing import TYPE_CHECKING, TypeVar
 
 from firstword.errors import InvalidRequest
-from firstword.serving.text.grammar import write_grammar
-from firstword.serving.text.layout import Layout
+from firstword.serving.text.grammar import MOST_READING_S, TOO_COMPLEX, LayoutGrammar
+from firstword.serving.text.layout import Layout, OutputConstraints
+from firstword.serving.text.matcher import GrammarMatcher, Matchers
+from firstword.serving.text.schemas.subschemas import TooComplex, check_limits, refusal, size_bytes
 from firstword.serving.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLTokenizer
 
-MOST_GRAMMAR_BYTES = 2**20
-_REMEMBERED_GRAMMARS = 16
+__all__ = ["GrammarCompiler", "GrammarMatcher"]
+
+T = TypeVar("T")
+
+MOST_SCHEMA_BYTES = 2**20
+# Every choice has its own lexer, which grows with the grammar and with each state that it meets.
+MOST_BYTES_OF_ALL_CHOICES = 8 * 2**20
+_LEXER_STATES_OF_ALL_CHOICES = 400_000
+# A grammar holds memory in step with the CPU time that it took, at up to about 150 MB a second.
+_REMEMBERED_GRAMMARS, _REMEMBERED_CPU_S = 16, 1.0
+_STACK_BYTES = 256 * 2**20  # Address space. Pages are taken only as deep as a compilation goes.
 
 
-class GrammarMatcher:
-    """One reply's place in its grammar. A mask usually takes microseconds, but can take seconds."""
-
-    def __init__(self, matcher: "LLMatcher", end_tokens: Collection[int]) -> None:
-        self._matcher, self._end_tokens = matcher, end_tokens
-
-    def copy(self) -> "GrammarMatcher":
-        return GrammarMatcher(self._matcher.deep_copy(), self._end_tokens)
-
-    @property
-    def failure(self) -> InvalidRequest | None:
-        """A grammar can prove too hard only once it is in use. It then allows only the end."""
-        return _refusal(self._matcher) if self._matcher.is_error() else None
-
-    def masks(self, drafts: Sequence[int]) -> list[bytes | None]:
-        """The mask for the next token, then one after each draft, up to the first forbidden one."""
-        masks: list[bytes | None] = [self._matcher.compute_bitmask()]
-        for draft in takewhile(lambda token: token not in self._end_tokens, drafts):
-            if not _allows(masks[-1], draft) or not self._matcher.consume_token(draft):
-                break
-            masks.append(self._matcher.compute_bitmask())
-        if len(masks) > 1:
-            self._matcher.rollback(len(masks) - 1)
-        return masks
-
-    def advance(self, tokens: Sequence[int]) -> None:
-        for token in tokens:
-            if token not in self._end_tokens:  # One comes here only under `ignore_eos`.
-                self._matcher.consume_token(token)
+_GrammarKey = tuple[str, str, int]  # A layout's repr, a partition and a number of choices.
 
 
 class GrammarCompiler:
@@ -58,50 +44,159 @@ class GrammarCompiler:
         """`shown` are the control tokens that a reply spells out. Grammars see them so too."""
         self._vocabulary, self._size = vocabulary, size
         self._end_tokens, self._shown = end_tokens, shown
-        self._remembered = lru_cache(_REMEMBERED_GRAMMARS)(self._compile)
+        self._remembered: dict[_GrammarKey, tuple[GrammarMatcher, float]] = {}  # With CPU time.
+        self._remembering = threading.Lock()
+        self._indexed: LLTokenizer | None = None
+        self._indexing, self._sizing_stack = threading.Lock(), threading.Lock()
 
-    def compile(self, layout: Layout, partition: str = "") -> GrammarMatcher:
-        """A grammar is remembered within its partition, so that timing betrays it to no other."""
-        matcher = self._compiled(layout, partition)
+    def warm_up(self) -> None:
+        """Indexes the tokens now, on the caller's thread, so that the first grammar need not."""
+        with suppress(InvalidRequest):
+            self._tokenizer()
+
+    def compile(self, layout: Layout, partition: str = "", choices: int = 1) -> GrammarMatcher:
+        """A grammar is remembered within its partition, so that timing betrays it to no other.
+
+        `choices` is how many copies of the result will be made. They share its limits.
+        """
         constraints = layout.constraints
+        matcher = self._recall_or_compile(layout, partition, choices)
         written = layout.written if constraints.is_free else layout.written.lstrip()
-        if written and not matcher.consume_tokens(self._tokenizer.tokenize_str(written)):
-            if constraints.must_call or any(schema.strict for schema in constraints.schemas):
-                raise InvalidRequest(
-                    "The message to continue does not start as the schema or the tools require.",
-                    param="messages",
-                )
-            matcher = self._remembered("start: /(?s:.*)/", partition).deep_copy()
-        return GrammarMatcher(matcher, self._end_tokens)
-
-    def _compiled(self, layout: Layout, partition: str) -> "LLMatcher":
-        matcher = self._remembered(write_grammar(layout), partition)
-        if matcher.is_error():
-            matcher = self._remembered(write_grammar(layout, patterns=False), partition)
-        if matcher.is_error():
-            raise _refusal(matcher)
-        return matcher.deep_copy()
-
-    def _compile(self, grammar: str, _partition: str) -> "LLMatcher":
-        from llguidance import LLMatcher, LLParserLimits
-
-        if len(grammar) > MOST_GRAMMAR_BYTES:
+        if not written:
+            return matcher
+        if not matcher.resume(self._tokenizer().tokenize_str(written)):
             raise InvalidRequest(
-                f"The schemas are past the limit of {MOST_GRAMMAR_BYTES:,} bytes together."
+                "The message to continue does not start as its schema or its tools require.",
+                param="messages",
             )
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # Some faults show only now.
+        if constraints.answer and not matcher.matchers and not {"{", "["} & set(written):
+            # It only leads up to the JSON, as "Here it is:" or a code fence does.
+            afresh = Layout(OutputConstraints(answer=constraints.answer))
+            return self.compile(afresh, partition, choices)
         return matcher
 
-    @cached_property
+    def _recall_or_compile(self, layout: Layout, partition: str, choices: int) -> GrammarMatcher:
+        _check_limits(layout.constraints)
+        layout = replace(layout, written=layout.written and "...")  # Only that there is some.
+        key = repr(layout), partition, choices
+
+        def compile_timed() -> tuple[GrammarMatcher, float]:
+            started_s = thread_time()
+            return self._with_fallbacks(layout, choices), thread_time() - started_s
+
+        self._tokenizer()
+        matcher, cpu_s = self._remembered.get(key) or self._on_deep_stack(compile_timed)
+        if cpu_s > _REMEMBERED_CPU_S:
+            return matcher
+        with self._remembering:
+            remembered = self._remembered
+            remembered.pop(key, None)
+            remembered[key] = matcher, cpu_s
+            while len(remembered) > _REMEMBERED_GRAMMARS or (
+                sum(cost_s for _, cost_s in remembered.values()) > _REMEMBERED_CPU_S
+            ):
+                del remembered[next(iter(remembered))]
+        return matcher.copy()
+
+    def _with_fallbacks(self, layout: Layout, choices: int) -> GrammarMatcher:
+        grammar = LayoutGrammar(layout)
+        lenient = [rule for rule, (_, schema) in grammar.schemas.items() if not schema.strict]
+        strict = [owner for owner, schema in grammar.schemas.values() if schema.strict]
+        others = f" or of {len(strict) - 1} more" if strict[1:] else ""
+        too_hard = refusal(f"that of {strict[0] if strict else 'a tool'}{others}", TOO_COMPLEX)
+
+        def attempt(write: Callable[[], list[str]]) -> Matchers:
+            try:
+                return self._matchers(write(), choices)
+            except TooComplex:
+                return []
+
+        matchers = attempt(grammar.write)
+        if not matchers and len(grammar.schemas) > 1:
+            at_fault, deadline_s = [], thread_time() + MOST_READING_S
+            for rule, (owner, schema) in grammar.schemas.items():
+                if thread_time() < deadline_s and not attempt(partial(grammar.write_alone, rule)):
+                    if schema.strict:
+                        raise refusal(f"that of {owner}", TOO_COMPLEX)
+                    at_fault.append(rule)
+            matchers = attempt(partial(grammar.write, at_fault)) if at_fault else []
+        if not matchers and lenient:
+            matchers = attempt(partial(grammar.write, lenient))
+        if not matchers:
+            raise too_hard
+
+        @cache
+        def compile_loosened() -> Matchers:
+            with suppress(InvalidRequest):  # A strict schema may meet the time limit only now.
+                return attempt(partial(LayoutGrammar(layout).write, lenient)) or matchers
+            return matchers
+
+        def loosened() -> Matchers:
+            return [matcher.deep_copy() for matcher in self._on_deep_stack(compile_loosened)]
+
+        fallbacks: list[Callable[[], Matchers]] = [loosened] if lenient else []
+        if not strict and not layout.constraints.must_call:
+            fallbacks.append(list)
+        return GrammarMatcher(
+            matchers=matchers,
+            fallbacks=fallbacks,
+            too_hard=too_hard,
+            end_tokens=self._end_tokens,
+            mask_bytes=-(-self._size // 32) * 4,
+        )
+
+    def _matchers(self, copies: list[str], choices: int) -> Matchers:
+        from llguidance import LLMatcher, LLParserLimits
+
+        if sum(map(len, copies)) * choices > MOST_BYTES_OF_ALL_CHOICES:
+            raise TooComplex
+        limits = LLParserLimits(
+            verbose_errors=False,
+            max_items_in_row=10_000,
+            max_grammar_size=200_000,
+            max_lexer_states=_LEXER_STATES_OF_ALL_CHOICES // max(choices, 2),
+        )
+        matchers = []
+        for text in copies:
+            matchers.append(LLMatcher(self._tokenizer(), text, log_level=0, limits=limits))
+            matchers[-1].compute_bitmask()  # Some faults show only now.
+            if matchers[-1].is_error():
+                raise TooComplex
+        return matchers
+
+    def _on_deep_stack(self, work: Callable[[], T]) -> T:
+        """llguidance recurses through a grammar's rules, and an overflow would end the process."""
+        with ThreadPoolExecutor(1, "grammar-compiler") as thread:
+            with self._sizing_stack:
+                usual_bytes = threading.stack_size(_STACK_BYTES)
+                try:
+                    result = thread.submit(work)
+                finally:
+                    threading.stack_size(usual_bytes)
+            return result.result()
+
     def _tokenizer(self) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper
 
         if not self._end_tokens:
             raise InvalidRequest("This model names no end token, so no grammar can end its reply.")
-        tokens = _Tokens(self._vocabulary, self._size, self._end_tokens, self._shown)
-        return LLTokenizer(TokenizerWrapper(tokens), eos_token=sorted(self._end_tokens))
+        with self._indexing:
+            if self._indexed is None:
+                tokens = _Tokens(self._vocabulary, self._size, self._end_tokens, self._shown)
+                ends = sorted(self._end_tokens)
+                self._indexed = LLTokenizer(TokenizerWrapper(tokens), eos_token=ends)
+        return self._indexed
+
+
+def _check_limits(constraints: OutputConstraints) -> None:
+    owners = [] if constraints.answer is None else ["the response format"]
+    owners += [f"the tool {name}" for name in constraints.functions or ()]
+    for owner, schema in zip(owners, constraints.schemas, strict=True):
+        check_limits(schema.definition, owner)
+    if sum(map(size_bytes, constraints.schemas)) > MOST_SCHEMA_BYTES:
+        raise InvalidRequest(
+            f"The schemas are past the limit of {MOST_SCHEMA_BYTES:,} bytes together."
+        )
 
 
 class _Tokens:
@@ -128,15 +223,3 @@ class _Tokens:
             if self._vocabulary.spell(tokens) == wanted and self._hidden.isdisjoint(tokens):
                 return tokens
         return [self._letters[byte] for byte in wanted if byte in self._letters]
-
-
-def _allows(mask: bytes | None, token: int) -> bool:
-    return mask is None or bool(mask[token // 8] >> token % 8 & 1)
-
-
-def _refusal(matcher: "LLMatcher") -> InvalidRequest:
-    """llguidance's message goes on to quote the grammar, which the caller has never seen."""
-    cause = re.split(r"\n +\d+ \| ", matcher.get_error())[0]
-    cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", cause)
-    cause = " ".join(cause.split())[:300].rstrip(".")
-    return InvalidRequest(f"The schema cannot be enforced: {cause}.", code="invalid_schema")

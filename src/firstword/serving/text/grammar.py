@@ -1,32 +1,96 @@
 """Writes a reply's layout as a grammar, in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator, Mapping
+from time import thread_time
 
 from firstword.serving.text.calls import words_of
-from firstword.serving.text.layout import Layout
-from firstword.serving.text.schemas import answer_schema, arguments_schema
+from firstword.serving.text.layout import Layout, Schema
+from firstword.serving.text.schemas.rules import JsonStyle, RuleWriter
+from firstword.serving.text.schemas.shapes import Slot
+from firstword.serving.text.schemas.shaping import find_shapes
+from firstword.serving.text.schemas.subschemas import SchemaReader, TooComplex, refusal, size_bytes
+from firstword.serving.text.schemas.terminals import Terminals
 
+TOO_COMPLEX = "It is past the limits on a grammar's size and work. Simplify it"
+MOST_GRAMMAR_BYTES = 2 * 2**20
+# Reading a schema may take a step for every two of its bytes, and its share of these. A step is
+# some microseconds, but for trials of patterns, so there is a limit on CPU time too.
+_SHARED_STEPS = 50_000
+MOST_READING_S = 3.0
+
+# White space has a bound. Given none, a small model may write nothing else.
+_ANSWER_SPACE = r" |\n[ \t]{0,24}"
+_ANY_SPACE = r"[ \t\r\n]{1,40}"
 _TERMINALS = (
     r"ANY: /(?s:.*)/",
     r"BLANKS: /[ \t\r\n]*/",
     r"GAP: /[ \n]{1,2}/",
-    r"SPACE: /[ \t\r\n]{0,40}/",  # Given no bound, a small model may write nothing else.
+    f"SPACE: /{_ANY_SPACE}/?",
 )
 
 
-def write_grammar(layout: Layout, *, patterns: bool = True) -> str:
-    """`patterns` is whether to enforce those of schemas that are not strict."""
-    rules, constraints = list(_TERMINALS), layout.constraints
-    rules += _start(layout, "body" if constraints.is_free else "GAP? body")
-    rules += _free_body(layout) if constraints.is_free else _fixed_body(layout)
-    if constraints.answer and not constraints.must_call:
-        rules.append(f"answer: %json {answer_schema(constraints.answer, patterns=patterns)}")
-    if constraints.functions:
-        rules += _calls(layout)
-        for number, schema in enumerate(constraints.functions.values()):
-            rules.append(f"arguments_{number}: %json {arguments_schema(schema, patterns=patterns)}")
-    return "\n".join(rules)
+class LayoutGrammar:
+    """Its text is a list of copies, nearly always one. A reply must follow them all."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout, self._terminals = layout, Terminals()
+        constraints = layout.constraints
+        self.schemas: dict[str, tuple[str, Schema]] = {}  # Rule: whose it is, and the schema.
+        if constraints.answer and not constraints.must_call:
+            self.schemas["answer"] = "the response format", constraints.answer
+        for number, (name, schema) in enumerate((constraints.functions or {}).items()):
+            self.schemas[f"arguments_{number}"] = f"the tool {name}", schema
+        deadline_s = thread_time() + MOST_READING_S
+        self._roots = {
+            rule: self._read(rule, schema, deadline_s) for rule, (_, schema) in self.schemas.items()
+        }
+
+    def write(self, loosened: Collection[str] = ()) -> list[str]:
+        """The schemas of the rules in `loosened` give way to any JSON."""
+        layout, constraints = self._layout, self._layout.constraints
+        rules = [*_TERMINALS, *_start(layout, "body" if constraints.is_free else "GAP? body")]
+        rules += _free_body(layout) if constraints.is_free else _fixed_body(layout)
+        if constraints.functions:
+            rules += _calls(layout)
+        anything = {rule: self._read(rule, Schema({}, strict=False), math.inf) for rule in loosened}
+        return self._copies(rules, self._roots | anything)
+
+    def write_alone(self, rule: str) -> list[str]:
+        return self._copies([f"start: {rule}"], {rule: self._roots[rule]})
+
+    def _read(self, rule: str, schema: Schema, deadline_s: float) -> Slot:
+        owner = self.schemas[rule][0]
+        steps = 100 + size_bytes(schema) // 2 + _SHARED_STEPS // len(self.schemas)
+        try:
+            reader = SchemaReader(schema, owner, steps, deadline_s)
+            return find_shapes(reader, self._terminals, arguments=rule != "answer")
+        except TooComplex:
+            raise refusal(f"that of {owner}", TOO_COMPLEX) from None
+
+    def _copies(self, outer: list[str], roots: Mapping[str, Slot]) -> list[str]:
+        texts: list[str] = []
+        copies = 1
+        while len(texts) < copies:
+            rules = list(outer)
+            for rule, root in roots.items():
+                writer = RuleWriter(rule, self._terminals, self._style(rule), len(texts))
+                rules += writer.write(root)
+                copies = max(copies, writer.copies)
+            texts.append("\n".join([*rules, *self._terminals.definitions_for("\n".join(rules))]))
+            if len(texts[0]) * copies > MOST_GRAMMAR_BYTES:
+                raise TooComplex
+        return texts
+
+    def _style(self, rule: str) -> JsonStyle:
+        """Arguments are spaced as a template will write the call, so that they stay cached."""
+        layout, strict = self._layout, self.schemas[rule][1].strict
+        if rule == "answer":
+            space: str | None = _ANY_SPACE if layout.written else _ANSWER_SPACE
+        else:
+            space = _ANY_SPACE if layout.any_spacing else None
+        return JsonStyle(space=space, keeps_order=strict and rule == "answer", strict=strict)
 
 
 def _start(layout: Layout, after_reasoning: str) -> Iterator[str]:

@@ -1,0 +1,7 @@
+"""Turns a caller's JSON Schema into the rules of a grammar.
+
+subschemas (keywords, references, unions) -> shapes (what a value may be) -> rules (Lark)
+
+llguidance has a compiler of its own for this. It fixes the order of properties, allows no `\\u`
+escape under a pattern, and fails as a whole over one keyword, so it gets only ranges of numbers.
+"""

@@ -1,0 +1,90 @@
+"""Writes a schema's `pattern` as a terminal for the text between a JSON string's quotes.
+
+A sequence is written from its end, so that what follows is known at every assertion:
+`(?=a)b` is `b & a...`, `(?!a)b` is `b & ~(a...)`, and `$b` is `b & ""`.
+"""
+
+from firstword.serving.text.schemas.pattern_syntax import (
+    Alternation,
+    Anchor,
+    LookAhead,
+    Repetition,
+    Term,
+    UnsupportedPattern,
+    parse_pattern,
+)
+from firstword.serving.text.schemas.spelling import Characters, character
+from firstword.serving.text.schemas.terminals import Terminals, repeated
+
+_EMPTY = '""'
+
+
+def pattern_terminal(pattern: str, terminals: Terminals, *, negated: bool = False) -> str:
+    """For the strings that have a match anywhere. `negated` says that the caller will negate it."""
+    whole, writer = parse_pattern(pattern), _PatternWriter(terminals, negated)
+    first, later = (writer.before(whole, terminals.characters, start) for start in (True, False))
+    ways = [first] if first and first != later else []
+    ways += [f"{terminals.characters} {later}"] if later else []
+    if not ways:
+        raise UnsupportedPattern("It has a ^ after other text")
+    return terminals.name(" | ".join(ways))
+
+
+class _PatternWriter:
+    def __init__(self, terminals: Terminals, negated: bool) -> None:
+        self._terminals, self._negated = terminals, negated
+
+    def before(self, term: Term, rest: str, at_start: bool) -> str | None:
+        """The term and then the rest. None if that cannot match here."""
+        name, anything = self._terminals.name, self._terminals.characters
+        match term:
+            case Anchor.START:
+                return rest if at_start else None
+            case Anchor.END:
+                return _EMPTY if rest in (anything, _EMPTY) else name(f"{rest} & {_EMPTY}")
+            case LookAhead(body, negative):
+                writer = _PatternWriter(self._terminals, self._negated != negative)
+                if ahead := writer.before(body, anything, at_start):
+                    return name(f"{rest} & {'~' * negative}{ahead}")
+                return rest if negative else None
+            case Alternation(branches):
+                ways = [way for b in branches if (way := self._sequence(b, rest, at_start))]
+                return name(" | ".join(ways)) if ways else None
+            case Repetition(inner, 0, 1):
+                return self.before(Alternation([[inner], []]), rest, at_start)
+        raise UnsupportedPattern("It repeats an anchor or a look-ahead")
+
+    def _sequence(self, terms: list[Term], rest: str, at_start: bool) -> str | None:
+        widths = (n for n, term in enumerate(terms) if not isinstance(term, Anchor | LookAhead))
+        first_wide, written = next(widths, len(terms)), [rest]
+        for index, term in reversed(list(enumerate(terms))):
+            if not _asserts(term):
+                written.append(self._plain(term))
+                continue
+            joined = self.before(term, self._joined(written), at_start and index <= first_wide)
+            if joined is None:
+                return None
+            written = [joined]
+        return self._joined(written)
+
+    def _joined(self, backwards: list[str]) -> str:
+        return self._terminals.name(" ".join(backwards[::-1])) if backwards[1:] else backwards[0]
+
+    def _plain(self, term: Term) -> str:
+        name = self._terminals.name
+        match term:
+            case Characters():
+                return name(f"/{character(term, every_escape=self._negated)}/")
+            case Repetition(inner, least, most):
+                return repeated(self._plain(inner), least, most)
+        assert isinstance(term, Alternation)
+        return name(" | ".join(" ".join(map(self._plain, b)) or _EMPTY for b in term.branches))
+
+
+def _asserts(term: Term) -> bool:
+    match term:
+        case Alternation(branches):
+            return any(_asserts(inner) for branch in branches for inner in branch)
+        case Repetition(inner):
+            return _asserts(inner)
+    return not isinstance(term, Characters)
