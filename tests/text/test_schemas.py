@@ -174,7 +174,15 @@ FAULTS = [
     (STRING | {"format": "colour", "maxLength": 1}, "format", "a", "ab"),
     *(
         (STRING | {"pattern": pattern, "maxLength": 1}, "pattern", "a", "ab")
-        for pattern in ("(?<!a)b", r"(a)\1", "(", "[b-a]", r"\p{Nope}", "(" * 99 + ")" * 99)
+        for pattern in (
+            "(?<!a)b",
+            "(?!a?^b)",
+            r"(a)\1",
+            "(",
+            "[b-a]",
+            r"\p{Nope}",
+            "(" * 99 + ")" * 99,
+        )
     ),
     (INTEGER | {"minimum": 5, "maximum": 1}, "maximum", 7, 4),
     (INTEGER | {"minimum": 5, "multipleOf": 0}, "multipleOf", 7, 4),

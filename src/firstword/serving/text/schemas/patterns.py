@@ -4,6 +4,8 @@ A sequence is written from its end, so that what follows is known at every asser
 `(?=a)b` is `b & a...`, `(?!a)b` is `b & ~(a...)`, and `$b` is `b & ""`.
 """
 
+from collections.abc import Iterator
+
 from firstword.serving.text.schemas.pattern_syntax import (
     Alternation,
     Anchor,
@@ -17,6 +19,7 @@ from firstword.serving.text.schemas.spelling import Characters, character
 from firstword.serving.text.schemas.terminals import Terminals, repeated
 
 _EMPTY = '""'
+_LATE_START = "It has a ^ after other text"
 
 
 def pattern_terminal(pattern: str, terminals: Terminals, *, negated: bool = False) -> str:
@@ -26,7 +29,7 @@ def pattern_terminal(pattern: str, terminals: Terminals, *, negated: bool = Fals
     ways = [first] if first and first != later else []
     ways += [f"{terminals.characters} {later}"] if later else []
     if not ways:
-        raise UnsupportedPattern("It has a ^ after other text")
+        raise UnsupportedPattern(_LATE_START)
     return terminals.name(" | ".join(ways))
 
 
@@ -58,10 +61,12 @@ class _PatternWriter:
         widths = (n for n, term in enumerate(terms) if not isinstance(term, Anchor | LookAhead))
         first_wide, written = next(widths, len(terms)), [rest]
         for index, term in reversed(list(enumerate(terms))):
-            if not _asserts(term):
+            if all(isinstance(leaf, Characters) for leaf in _leaves(term)):
                 written.append(self._plain(term))
                 continue
             joined = self.before(term, self._joined(written), at_start and index <= first_wide)
+            if self._negated and at_start and index > first_wide and Anchor.START in _leaves(term):
+                raise UnsupportedPattern(_LATE_START)  # What came before may have been empty.
             if joined is None:
                 return None
             written = [joined]
@@ -81,10 +86,14 @@ class _PatternWriter:
         return name(" | ".join(" ".join(map(self._plain, b)) or _EMPTY for b in term.branches))
 
 
-def _asserts(term: Term) -> bool:
+def _leaves(term: Term) -> Iterator[Term]:
+    """Its characters and its assertions."""
     match term:
         case Alternation(branches):
-            return any(_asserts(inner) for branch in branches for inner in branch)
+            yield from (leaf for branch in branches for each in branch for leaf in _leaves(each))
         case Repetition(inner):
-            return _asserts(inner)
-    return not isinstance(term, Characters)
+            yield from _leaves(inner)
+        case LookAhead(body):
+            yield from (term, *_leaves(body))
+        case _:
+            yield term
