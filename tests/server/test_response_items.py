@@ -78,6 +78,12 @@ def test_past_calls_have_the_names_under_which_their_tools_are_shown():
     assert made["function"] == {"name": "notes.patch", "arguments": {"input": "+a"}}
 
 
+def test_tools_that_a_search_found_are_named_and_can_be_called():
+    body = parsed(input=[{"type": "tool_search_output", "tools": [NOTES]}])
+    assert body.conversation().messages == user("Tools found: notes.find, notes.patch")
+    assert list(body.toolset.callees) == ["notes.find", "notes.patch"]
+
+
 def test_items_add_tools_and_change_options():
     def offer(description):
         return {"type": "additional_tools", "tools": [FIND | {"description": description}]}
@@ -129,8 +135,8 @@ def test_a_built_in_tool_cannot_be_forced(choice, tools):
         ({"tools": [{"name": "find"}]}, "type"),
         ({"tools": [{"type": ["function"]}]}, "type"),
         ({"tools": [NOTES, NOTES]}, "Two tools"),
-        ({"response_format": {"type": "json_object"}}, "text.format"),
-        ({"n": 2}, "n:"),
+        ({"response_format": {"type": "json_object"}}, "response_format is not supported"),
+        ({"n": 2}, "n is not supported"),
     ],
 )
 def test_what_cannot_be_obeyed_is_refused_by_name(body, named):

@@ -13,7 +13,7 @@ from pydantic_core import to_json
 from firstword.errors import InvalidRequest
 from firstword.serving.server.bodies import Body, Items, Json
 from firstword.serving.server.openai.options import NamedSchema, PlainFormat
-from firstword.serving.server.openai.responses.toolset import OfferedTools, qualified
+from firstword.serving.server.openai.responses.toolset import OfferedTools, Toolset, qualified
 from firstword.serving.server.tools import past_custom_call
 from firstword.serving.text.messages import assistant_message, past_call
 
@@ -111,6 +111,10 @@ class ToolsItem(Body):
     type: Literal["additional_tools", "tool_search_output"]
     tools: OfferedTools
 
+    def for_template(self) -> Json:
+        names = ", ".join(Toolset([self.tools]).callees) or "none"
+        return {"role": "user", "content": f"Tools found: {names}"}
+
 
 class TextSchema(NamedSchema):
     type: Literal["json_schema"]
@@ -176,12 +180,13 @@ def item_type(item: Json) -> Any:
     )
 
 
+_BUILT_IN = "a built-in tool's call"
 _KINDS = {
     "custom_tool_call": "function_call",
     "custom_tool_call_output": "function_call_output",
     "tool_search_output": "additional_tools",
     "computer_call_output": "computer_call_output",  # A screenshot, and so refused.
-    **dict.fromkeys(_ASKED + _ANSWERED, "a built-in tool's call"),
+    **dict.fromkeys(_ASKED + _ANSWERED, _BUILT_IN),
     **{kind: kind for kind in ("function_call", "function_call_output")},
 }
 
@@ -191,7 +196,7 @@ def _item_kind(item: Any) -> str | None:
         return None
     kind = str(item_type(item))
     built_in = kind.endswith(("_call", "_call_output"))
-    return _KINDS.get(kind, "a built-in tool's call" if built_in else kind)
+    return _KINDS.get(kind, _BUILT_IN if built_in else kind)
 
 
 Item = Annotated[
@@ -202,20 +207,22 @@ Item = Annotated[
     | Annotated[ToolsItem, Tag("additional_tools")]
     | Annotated[UpdateItem, Tag("configuration_update")]
     | Annotated[ReferenceItem, Tag("item_reference")]
-    | Annotated[BuiltInItem, Tag("a built-in tool's call")],
+    | Annotated[BuiltInItem, Tag(_BUILT_IN)],
     Discriminator(_item_kind),
 ]
 
 
 def messages_of(items: Sequence[Item]) -> Iterator[Json]:
     """Reasoning, a message and calls are items of their own, and one turn of the assistant's."""
-    spoken = (item for item in items if not isinstance(item, ToolsItem | UpdateItem))
+    spoken = (
+        item for item in items if item.type not in ("additional_tools", "configuration_update")
+    )
     for by_assistant, run in groupby(spoken, _by_assistant):
         if by_assistant:
             yield _turn(list(run))
             continue
         for item in run:
-            if isinstance(item, ResultItem):
+            if isinstance(item, ResultItem | ToolsItem):
                 yield item.for_template()
             elif isinstance(item, MessageItem | BuiltInItem):
                 role = item.role.replace("developer", "system")

@@ -49,7 +49,8 @@ async def count_tokens(service: Service, request: Request) -> Response:
     processor = service.processor
 
     def measure(body: ResponsesInput) -> int:
-        return len(processor.vocabulary.encode(processor.render(body.conversation())))
+        text = processor.render(body.conversation())
+        return sum(map(len, processor.vocabulary.encode_in_pieces(text)))
 
     tokens = await service.read(request, ResponsesInput, measure)
     return json_response({"object": "response.input_tokens", "input_tokens": tokens})

@@ -22,7 +22,15 @@ from firstword.serving.server.openai.responses.items import (
     messages_of,
 )
 from firstword.serving.server.openai.responses.toolset import OfferedTools, ToolChoice, Toolset
-from firstword.serving.server.options import Caller, GenerationOptions, MaxTokens, Stop, Stops
+from firstword.serving.server.options import (
+    Caller,
+    GenerationOptions,
+    KnowsForeignOptions,
+    Limit,
+    Stop,
+    Stops,
+    if_limited,
+)
 from firstword.serving.server.tools import thinking_variables
 from firstword.serving.text.chat import Conversation
 
@@ -47,6 +55,7 @@ class ResponsesInput(Body):
     tools: OfferedTools = Field([])
     reasoning: Reasoning | None = None
     reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
     chat_template_kwargs: Json | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -68,7 +77,7 @@ class ResponsesInput(Body):
     def conversation(self) -> Conversation:
         messages = list(messages_of(self.items))
         if not messages and self.needs_input:
-            raise InvalidRequest("input: must not be empty.", param="input")
+            raise InvalidRequest("input: is required, and must not be empty.", param="input")
         messages = messages or [{"role": "user", "content": ""}]
         if self.instructions:
             messages.insert(0, {"role": "system", "content": self.instructions})
@@ -76,10 +85,11 @@ class ResponsesInput(Body):
             raise InvalidRequest("A tool call cannot be continued.", param="continue_final_message")
         reasonings = (self.reasoning, *(update.reasoning for update in self._updates()))
         *_, effort = self.reasoning_effort, *(r.effort for r in reasonings if r and r.effort)
+        switch = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
         return Conversation(
             messages,
             [function.for_template() for function in self.toolset.functions],
-            thinking_variables(effort) | (self.chat_template_kwargs or {}),
+            thinking_variables(effort) | switch | (self.chat_template_kwargs or {}),
             add_generation_prompt=self.add_generation_prompt,
             unfinished=self.continue_final_message,
         )
@@ -92,21 +102,16 @@ class CacheOptions(Body):
     prewarm: bool = Field(False, description="Reads the prompt ahead, and generates nothing.")
 
 
-class ResponsesRequest(ResponsesInput, GenerationOptions):
+class ResponsesRequest(ResponsesInput, GenerationOptions, KnowsForeignOptions):
     unsupported = {  # noqa: RUF012
         **ResponsesInput.unsupported,
         "background": "Use stream.",
         "context_management": "Shorten the input.",
         "moderation": "Leave it out.",
-        "response_format": "Use text.format.",
-        "logprobs": _LOGPROBS,
         "top_logprobs": _LOGPROBS,
     }
 
-    max_output_tokens: MaxTokens | None = None
-    max_tokens: MaxTokens | None = None
-    max_completion_tokens: MaxTokens | None = None
-    n: int = Field(1, ge=1, le=1)
+    max_output_tokens: Limit | None = None
     stop: Stop | Stops = ""
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -152,5 +157,4 @@ class ResponsesRequest(ResponsesInput, GenerationOptions):
     def _most_tokens(self) -> int | None:
         if not self.generate or (self.prompt_cache_options and self.prompt_cache_options.prewarm):
             return 0
-        given = (self.max_output_tokens, self.max_completion_tokens, self.max_tokens)
-        return next((most for most in given if most is not None), None)
+        return if_limited(self.max_output_tokens)

@@ -161,6 +161,8 @@ def _stored(identifier: str, item: Json) -> StoredItem:
     said = None
     if item_type(item) in ("function_call", "custom_tool_call"):
         said = item.get("call_id")
+    elif item_type(item) == "reasoning":
+        said = identifier
     elif item.get("role") == "assistant":
         said = item.get("content")
         if isinstance(said, list):

@@ -15,7 +15,7 @@ _ENTRY_BYTES = 600  # What the objects and index entries of one item or response
 class StoredItem:
     id: str
     json: bytes
-    fingerprint: int | None = None  # Of a call or a message of the assistant's, however written.
+    fingerprint: int | None = None  # Of an item of the assistant's, however it is written.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
