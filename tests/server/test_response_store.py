@@ -2,16 +2,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from firstword.serving.server.openai.responses.store import (
+    ItemChain,
     ResponseStore,
     StoredItem,
     StoredResponse,
-    Transcript,
 )
 
 
 def response(name, earlier=None, size_bytes=1_000):
     items = [StoredItem(f"item {name}", b"x" * size_bytes)]
-    return StoredResponse(name, b"{}", Transcript.after(earlier and earlier.transcript, items), 1)
+    return StoredResponse(name, b"{}", ItemChain.after(earlier and earlier.chain, items), 1)
 
 
 def chain(store, length, tenant=""):
@@ -24,7 +24,7 @@ def chain(store, length, tenant=""):
 def test_a_chain_takes_memory_in_proportion_to_its_length():
     short, long = ResponseStore(), ResponseStore()
     chain(short, 1_000)
-    assert len(chain(long, 10_000).transcript.all_items()) == 10_000
+    assert len(chain(long, 10_000).chain.all_items()) == 10_000
     assert long.size_bytes < 10.1 * short.size_bytes
 
 
@@ -36,7 +36,7 @@ def test_a_response_expires_and_its_continuation_stays_whole():
     store.add("", response("second", first))
     now_s = 12
     assert (store.response("", "first"), store.item("", "item first")) == (None, None)
-    items = store.response("", "second").transcript.all_items()
+    items = store.response("", "second").chain.all_items()
     assert [item.id for item in items] == ["item first", "item second"]
     now_s = 16
     assert (store.response("", "second"), store.size_bytes) == (None, 0)
@@ -70,5 +70,5 @@ def test_the_size_is_that_of_all_that_is_held_and_within_the_limit(steps):
         if deletes and store.response("", str(other)):
             store.remove("", str(other))
         kept = [each for each in made if store.response("", each.id)]
-        turns = {turn for each in kept for turn in each.transcript.turns()}
+        turns = {turn for each in kept for turn in each.chain.turns()}
         assert store.size_bytes == sum(each.own_bytes for each in (*kept, *turns)) <= 30_000

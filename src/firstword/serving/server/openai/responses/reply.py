@@ -14,9 +14,9 @@ from firstword.serving.server.delivery import EventStream, WholeReply, json_resp
 from firstword.serving.server.exchange import Exchange
 from firstword.serving.server.openai.responses.request import ResponsesInput, ResponsesRequest
 from firstword.serving.server.openai.responses.toolset import (
-    AllowedTools,
     BuiltInTool,
     ToolSelector,
+    ToolSelectors,
 )
 from firstword.serving.server.refusals import ErrorFormat, Refusal
 from firstword.serving.server.service import Service
@@ -191,8 +191,8 @@ class _ResponseWriter:
         return part.kind is Kind.CALL and self._callees[part.name].custom
 
 
-def _selection(choice: ToolSelector | AllowedTools) -> Json:
-    mode = {"mode": choice.mode} if isinstance(choice, AllowedTools) else {}
+def _selection(choice: ToolSelector | ToolSelectors) -> Json:
+    mode = {"mode": choice.mode} if isinstance(choice, ToolSelectors) else {}
     return choice.model_dump(exclude_defaults=True) | mode
 
 

@@ -23,10 +23,10 @@ from firstword.serving.server import limits
 from firstword.serving.server.bodies import Body, Json, parse_body, read_content
 from firstword.serving.server.openai.responses.items import item_type
 from firstword.serving.server.openai.responses.store import (
+    ItemChain,
     ResponseStore,
     StoredItem,
     StoredResponse,
-    Transcript,
 )
 from firstword.serving.server.refusals import NotFound
 
@@ -47,7 +47,7 @@ class Submitted:
     store: bool
 
 
-class _Envelope(Body):
+class _StateFields(Body):
     model_config = {"extra": "allow"}  # noqa: RUF012
 
     input: Any = None
@@ -60,7 +60,7 @@ class ResponseState:
     def __init__(self, store: ResponseStore, stateless: Handler) -> None:
         self._store, self._stateless = store, stateless
         self._large = ThreadPoolExecutor(1, "responses")
-        _Envelope.model_rebuild()  # Or the first request would wait for its validator.
+        _StateFields.model_rebuild()  # Or the first request would wait for its validator.
 
     async def answer(self, request: Request) -> ASGIApp:
         content = await read_content(request)
@@ -75,7 +75,7 @@ class ResponseState:
         return await asyncio.get_running_loop().run_in_executor(self._large, work)
 
     def cut_up(self, content: bytes, **overrides: object) -> Submitted:
-        body = parse_body(content, _Envelope)
+        body = parse_body(content, _StateFields)
         store = body.store and self._store.most_bytes > 0
         state = {"previous_response_id": body.previous_response_id, "store": store}
         options = to_json((body.model_extra or {}) | state | overrides)
@@ -86,7 +86,7 @@ class ResponseState:
         scope: Scope,
         receive: Receive,
         submitted: Submitted,
-        unstored: Mapping[str, Transcript],
+        unstored: Mapping[str, ItemChain],
         finished: Callable[[StoredResponse], None],
     ) -> ASGIApp:
         """`unstored` is what can be continued besides the store's. `finished` hears of the
@@ -100,8 +100,8 @@ class ResponseState:
 
         def keep(response: Json) -> None:
             output = [_stored(item["id"], item) for item in response["output"]]
-            transcript = Transcript.after(earlier, [*items, *output])
-            stored = StoredResponse(response["id"], to_json(response), transcript, len(output))
+            chain = ItemChain.after(earlier, [*items, *output])
+            stored = StoredResponse(response["id"], to_json(response), chain, len(output))
             if submitted.store:
                 self._store.add(tenant, stored)
             finished(stored)
@@ -109,14 +109,14 @@ class ResponseState:
         return partial(_watch, reply, keep)
 
     def _earlier(
-        self, tenant: str, identifier: str | None, unstored: Mapping[str, Transcript]
-    ) -> Transcript | None:
+        self, tenant: str, identifier: str | None, unstored: Mapping[str, ItemChain]
+    ) -> ItemChain | None:
         if identifier is None:
             return None
         if identifier in unstored:
             return unstored[identifier]
         if stored := self._store.response(tenant, identifier):
-            return stored.transcript
+            return stored.chain
         raise InvalidRequest(
             f"Previous response with id {identifier!r:.80} not found. It was not stored, or has "
             "expired. Send the whole conversation as input.",

@@ -19,8 +19,8 @@ class StoredItem:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Transcript:
-    """A conversation: the items of its last turn, after a transcript that others may share."""
+class ItemChain:
+    """A conversation: the items of its last turn, after a chain that others may share."""
 
     earlier: Self | None
     items: Sequence[StoredItem]
@@ -52,7 +52,7 @@ class Transcript:
 class StoredResponse:
     id: str
     json: bytes
-    transcript: Transcript  # It ends with the response's own output.
+    chain: ItemChain  # It ends with the response's own output.
     outputs: int  # How many items that is.
 
     @property
@@ -78,7 +78,7 @@ class ResponseStore:
 
     def add(self, tenant: str, response: StoredResponse) -> None:
         """Room is made at the cost of the key that has the most, from its oldest on."""
-        if response.own_bytes + response.transcript.size_bytes > self.most_bytes:
+        if response.own_bytes + response.chain.size_bytes > self.most_bytes:
             return
         self._of(tenant).add(response, self._clock() + self._age_s)
         while self.size_bytes > self.most_bytes:
@@ -108,14 +108,14 @@ class _TenantResponses:
         # The oldest first, each with the time at which it expires.
         self.responses: OrderedDict[str, tuple[StoredResponse, float]] = OrderedDict()
         self.items: dict[str, dict[str, StoredItem]] = {}  # By their id, then their response's.
-        self._holders: Counter[Transcript] = Counter()  # Responses and later turns, for each turn.
+        self._holders: Counter[ItemChain] = Counter()  # Responses and later turns, for each turn.
 
     def add(self, response: StoredResponse, expires_s: float) -> None:
         self.responses[response.id] = response, expires_s
         self.size_bytes += response.own_bytes
-        for item in response.transcript.items:
+        for item in response.chain.items:
             self.items.setdefault(item.id, {})[response.id] = item
-        for turn in response.transcript.turns():
+        for turn in response.chain.turns():
             self._holders[turn] += 1
             if self._holders[turn] > 1:
                 break
@@ -124,11 +124,11 @@ class _TenantResponses:
     def remove(self, identifier: str) -> None:
         response, _ = self.responses.pop(identifier)
         self.size_bytes -= response.own_bytes
-        for name in {item.id for item in response.transcript.items}:
+        for name in {item.id for item in response.chain.items}:
             del self.items[name][identifier]
             if not self.items[name]:
                 del self.items[name]
-        for turn in response.transcript.turns():
+        for turn in response.chain.turns():
             self._holders[turn] -= 1
             if self._holders[turn]:
                 break

@@ -44,7 +44,7 @@ async def input_items(store: ResponseStore, request: Request) -> Response:
         raise InvalidRequest(f"limit: should be from 1 to {MOST_PAGE_ITEMS}.", param="limit")
     if order not in ("asc", "desc"):
         raise InvalidRequest("order: should be 'asc' or 'desc'.", param="order")
-    items = response.transcript.all_items()[: -response.outputs or None]
+    items = response.chain.all_items()[: -response.outputs or None]
     if order == "desc":
         items.reverse()
     if after := query.get("after"):

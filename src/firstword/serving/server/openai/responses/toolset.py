@@ -9,6 +9,7 @@ from pydantic import Discriminator, Field, Tag
 from firstword.errors import InvalidRequest
 from firstword.serving.server import limits
 from firstword.serving.server.bodies import Body, Items
+from firstword.serving.server.openai.messages import FreeInput
 from firstword.serving.server.tools import (
     Function,
     InputGrammar,
@@ -24,11 +25,7 @@ class FunctionTool(Function):
     type: Literal["function"]
 
 
-class FreeInput(Body):
-    type: Literal["text"]
-
-
-class GrammarInput(InputGrammar):
+class GrammarFormat(InputGrammar):
     type: Literal["grammar"]
 
 
@@ -36,7 +33,7 @@ class FreeformTool(Body):
     type: Literal["custom"]
     name: Name
     description: str = ""
-    format: Annotated[FreeInput | GrammarInput, Field(discriminator="type")] | None = None
+    format: Annotated[FreeInput | GrammarFormat, Field(discriminator="type")] | None = None
 
 
 class Namespace(Body):
@@ -76,7 +73,7 @@ class ToolSelector(Body):
     namespace: str = ""
 
 
-class AllowedTools(Body):
+class ToolSelectors(Body):
     type: Literal["allowed_tools"]
     mode: Mode = "auto"
     tools: Annotated[Items[ToolSelector], Field(max_length=limits.TOOLS)]
@@ -92,7 +89,7 @@ def _choice_kind(choice: Any) -> str:
 ToolChoice = Annotated[
     Annotated[Mode, Tag("word")]
     | Annotated[ToolSelector, Tag("one")]
-    | Annotated[AllowedTools, Tag("several")],
+    | Annotated[ToolSelectors, Tag("several")],
     Discriminator(_choice_kind),
 ]
 
@@ -130,7 +127,7 @@ class Toolset:
         match choice:
             case ToolSelector():
                 mode, only, parallel = "required", self._select(choice), False
-            case AllowedTools():
+            case ToolSelectors():
                 mode = choice.mode
                 only = [name for selector in choice.tools for name in self._select(selector)]
             case _:
@@ -181,7 +178,7 @@ def _callees(offer: Iterable[OfferedTool]) -> Iterator[Callee]:
 def _callee(tool: FunctionTool | FreeformTool, namespace: str = "", preface: str = "") -> Callee:
     function: Function
     if isinstance(tool, FreeformTool):
-        grammar = tool.format if isinstance(tool.format, GrammarInput) else None
+        grammar = tool.format if isinstance(tool.format, GrammarFormat) else None
         function = custom_function(tool.name, tool.description, grammar)
     else:
         function = tool

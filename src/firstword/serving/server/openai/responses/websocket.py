@@ -16,7 +16,7 @@ from firstword.errors import EngineStopped, InvalidRequest, Overloaded
 from firstword.serving.server import limits
 from firstword.serving.server.bodies import Body, Json, parse_body
 from firstword.serving.server.openai.responses.state import ResponseState, Submitted
-from firstword.serving.server.openai.responses.store import StoredResponse, Transcript
+from firstword.serving.server.openai.responses.store import ItemChain, StoredResponse
 from firstword.serving.server.refusals import ErrorFormat, Refusal
 
 IDLE_S = 3600
@@ -38,7 +38,7 @@ class _Lane:
     """Its requests are answered in order. Its latest response can be continued from any lane."""
 
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
-    latest: tuple[str, Transcript] | None = None
+    latest: tuple[str, ItemChain] | None = None
 
 
 async def serve_socket(state: ResponseState, socket: WebSocket) -> None:
@@ -151,8 +151,8 @@ class _SocketSession:
                 await self._refuse(name, error)
 
     def _remember(self, lane: _Lane, response: StoredResponse) -> None:
-        lane.latest = response.id, response.transcript
-        room_bytes = _REMEMBERED_BYTES - response.transcript.size_bytes
+        lane.latest = response.id, response.chain
+        room_bytes = _REMEMBERED_BYTES - response.chain.size_bytes
         for other in self._lanes.values():
             if other is not lane and other.latest:
                 room_bytes -= other.latest[1].size_bytes
