@@ -133,3 +133,9 @@ def test_what_breaks_the_match_before_the_order_does_is_blamed():
 def test_passages_that_are_messages_of_their_own_were_not_trimmed():
     before, after = (chat("Hi", *map(PASSAGES.get, keys)) for keys in ("abc", "cba"))
     assert miss(before, after).cause is Cause.REORDERED_PASSAGES
+
+
+def test_an_edit_is_not_blamed_where_the_match_broke_earlier():
+    before, after = (chat("Hi", "One", "Two", f"{word} {RULES}") for word in ("Be", "Do"))
+    after.messages[2]["reasoning_content"] = "Hm."
+    assert miss(before, after, source=templates.THINKING) is None

@@ -18,12 +18,13 @@ from numpy.typing import NDArray
 
 from firstword.serving.engine.job import ReplySummary
 from firstword.serving.text.chat import Conversation
+from firstword.serving.text.messages import Message
 
 _REMEMBERED_PROMPTS = 128
 _REMEMBERED_CHARACTERS = 4_000_000
 _LEAST_LOST_TOKENS = 24
 _GRAM_TOKENS = 6
-_SAMPLED_GRAMS = 256
+_SAMPLED_GRAMS = 128
 _NEAR_CHARACTERS = 200
 _SEARCHED_CHARACTERS = 100_000  # After the break, for passages in another order.
 _LEAST_MOVED_CHARACTERS = 24
@@ -73,6 +74,7 @@ class _Seen:
     scope: Hashable
     parts: list[str]  # The tools, then each message.
     roles: list[str]
+    extras: list[int]  # For each part, a hash of what only some templates render.
     tokens: NDArray[np.uint32]
     grams: NDArray[np.uint32]  # Sorted.
     characters: int
@@ -99,8 +101,10 @@ class MissFinder:
         common = {old: count for old in earlier if (count := _common_tokens(old, new)) >= cached}
         if not common:
             return None
-        old = max(common, key=lambda old: (_shared_tokens(old, new, cached), common[old]))
-        lost, evicted = _shared_tokens(old, new, common[old]), max(common.values()) - cached
+        uncached = _sample(new, cached)
+        old = max(common, key=lambda old: (_shared_tokens(old, *uncached), common[old]))
+        lost = _shared_tokens(old, *_sample(new, common[old]))
+        evicted = max(common.values()) - cached
         if lost >= max(evicted, _LEAST_LOST_TOKENS) and (miss := _difference(old, new)):
             return miss
         return _eviction(new, cached) if evicted >= _LEAST_LOST_TOKENS else None
@@ -115,9 +119,15 @@ def _see(
         calls = [call["function"] for call in message.get("tool_calls") or ()]
         parts.append(str(message.get("content") or "") + (json.dumps(calls) if calls else ""))
     roles = ["tools", *(message["role"] for message in messages)]
+    extras = [0, *(hash(_extras(message)) for message in messages)]
     tokens = np.array(prompt, np.uint32)
     grams = np.sort(_grams(tokens, np.arange(len(tokens) - _GRAM_TOKENS + 1)))
-    return _Seen(scope, parts, roles, tokens, grams, sum(map(len, parts)), read_s)
+    return _Seen(scope, parts, roles, extras, tokens, grams, sum(map(len, parts)), read_s)
+
+
+def _extras(message: Message) -> tuple[object, ...]:
+    identifiers = (call.get("id") for call in message.get("tool_calls") or ())
+    return (*identifiers, *map(message.get, ("tool_call_id", "name", "reasoning_content")))
 
 
 def _grams(tokens: NDArray[np.uint32], starts: NDArray[np.intp]) -> NDArray[np.uint32]:
@@ -134,15 +144,19 @@ def _common_tokens(old: _Seen, new: _Seen) -> int:
     return int(differing.argmax()) if differing.any() else length
 
 
-def _shared_tokens(old: _Seen, new: _Seen, start: int) -> int:
-    """About how many tokens of `new`, from `start` on, `old` has too, wherever."""
-    count = len(new.tokens) - _GRAM_TOKENS + 1 - start
-    if count <= 0 or not len(old.grams):
+def _sample(seen: _Seen, start: int) -> tuple[NDArray[np.uint32], int]:
+    """Some of its grams from `start` on, and how many tokens each stands for."""
+    end = len(seen.tokens) - _GRAM_TOKENS + 1
+    step = max(1, -(-(end - start) // _SAMPLED_GRAMS))
+    return np.sort(_grams(seen.tokens, np.arange(start, end, step))), step
+
+
+def _shared_tokens(old: _Seen, sample: NDArray[np.uint32], tokens_each: int) -> int:
+    """About how many of the sampled tokens `old` has too, wherever."""
+    if not len(old.grams):
         return 0
-    step = -(-count // _SAMPLED_GRAMS)
-    sample = _grams(new.tokens, np.arange(start, start + count, step))
     nearest = old.grams.take(old.grams.searchsorted(sample), mode="clip")
-    return step * int(np.count_nonzero(nearest == sample))
+    return tokens_each * int(np.count_nonzero(nearest == sample))
 
 
 def _break(old: _Seen, new: _Seen) -> tuple[int, int]:
@@ -169,6 +183,8 @@ def _eviction(new: _Seen, cached_tokens: int) -> Miss | None:
 def _difference(old: _Seen, new: _Seen) -> Miss | None:
     index, character = _break(old, new)
     if index >= min(len(old.parts), len(new.parts)):
+        return None
+    if old.extras[:index] != new.extras[:index]:  # The match may have broken there.
         return None
     return _miss(_cause(old, new, index, character), index, character)
 
