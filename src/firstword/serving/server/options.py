@@ -15,8 +15,9 @@ from firstword.serving.server.bodies import Body, Items
 from firstword.serving.server.foreign_options import in_own_terms
 
 Count = Annotated[int, Field(ge=0)]
-MaxTokens = Annotated[Count, Field(description="Clamped to the context. 0 reads the prompt ahead.")]
-Limit = Annotated[int, Field(ge=-1, description="Clamped to the context, as is -1. 0 reads ahead.")]
+MaxTokens = Annotated[
+    int, Field(ge=-1, description="Clamped to the context. -1 is no limit, and 0 reads ahead.")
+]
 Budget = Annotated[int, Field(ge=-1, description="Tokens of reasoning. -1 is no limit.")]
 Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 Stops = Annotated[Items[Stop], Field(max_length=limits.STOPS)]
@@ -89,6 +90,7 @@ class GenerationOptions(Body):
         caller: Caller,
         prompt: Prompt,
         *,
+        max_tokens: int | None,
         choice: int = 0,
         top_logprobs: int | None = None,
         stop_tokens: frozenset[int] = frozenset(),
@@ -109,6 +111,7 @@ class GenerationOptions(Body):
         )
         return Job(
             prompt=prompt,
+            max_tokens=if_limited(max_tokens),
             sampling=sampling,
             stop_tokens=stop_tokens.union(self.stop_token_ids or ()),
             min_tokens=self.min_tokens,

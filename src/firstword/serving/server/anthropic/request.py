@@ -24,7 +24,7 @@ from firstword.serving.server.options import (
     Caller,
     GenerationOptions,
     KnowsForeignOptions,
-    Limit,
+    MaxTokens,
     Stops,
     Thinking,
     if_limited,
@@ -184,7 +184,7 @@ class CountRequest(Body):
 
 
 class MessagesRequest(CountRequest, GenerationOptions, KnowsForeignOptions):
-    max_tokens: Limit | None = None
+    max_tokens: MaxTokens | None = None
     stop_sequences: Stops = Field([])
     tool_choice: Annotated[ToolMode | ChosenTool, Field(discriminator="type")] | None = None
 
@@ -200,7 +200,7 @@ class MessagesRequest(CountRequest, GenerationOptions, KnowsForeignOptions):
             processor,
             caller,
             self.conversation(),
-            max_tokens=if_limited(self.max_tokens),
+            max_tokens=self.max_tokens,
             stops=self.stop_sequences,
             constraints=self._constraints(),
         )
