@@ -1,24 +1,34 @@
 """Stops and budgets beside reasoning, with made-up tokens."""
 
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from firstword.serving.engine.account import ReplyAccount
+from firstword.serving.engine.job import Job
 from firstword.serving.engine.output import OutputProcessor
+from firstword.serving.engine.processor import Processor
 from firstword.serving.engine.reasoning_budget import ReasoningBudget, ReasoningMasks
 from firstword.serving.scheduling.request import Request
 from firstword.serving.scheduling.scheduler import Progress
 from firstword.serving.scheduling.step import Sample
 from firstword.serving.scheduling.task import Finish, Task
+from firstword.serving.text.chat import Conversation
 from firstword.serving.text.detokenizer import Detokenizer
 from firstword.serving.text.layout import REASONING_MARKERS, Layout
 from firstword.serving.text.parser import Kind, ReplyParser
 from firstword.serving.text.reasoning import ReasoningState
 from firstword.serving.text.stops import StopFilter
-from tests.text.templates import end_token, vocabulary, vocabulary_size
+from tests.text.templates import (
+    ALWAYS_THINKING,
+    chat_template,
+    end_token,
+    vocabulary,
+    vocabulary_size,
+)
 
 SEVERAL_TOKENS, ONE_TOKEN = REASONING_MARKERS
 
@@ -110,3 +120,23 @@ def test_masks_past_drafts_are_those_of_one_token_at_a_time(markers, tokens, kno
     known = min(known, len(reply))
     drafting.advance(reply[:known])
     assert drafting.masks(reply[known:]) == expected[known:]
+
+
+def test_thinking_is_switched_off_even_where_the_template_ignores_the_switch():
+    architecture = SimpleNamespace(vocabulary_size=vocabulary_size())
+    processor = Processor(
+        checkpoint=SimpleNamespace(architecture=architecture, end_tokens={end_token()}),
+        vocabulary=vocabulary(),
+        template=chat_template(ALWAYS_THINKING),
+        context_tokens=99,
+    )
+
+    def constraint(**options):
+        job = Job(prompt=Conversation([{"role": "user", "content": "?"}], **options))
+        return processor.constraint(
+            job, processor.layout(job, processor.tokenize(job.prompt)), None
+        )
+
+    off = {"enable_thinking": False}
+    assert vocabulary().spell(generate(constraint(variables=off), "a")) == b"[/THINK]a"
+    assert constraint() is constraint(implied=off) is None

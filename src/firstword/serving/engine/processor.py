@@ -81,7 +81,8 @@ class Processor:
         """Of the reply to a job, whose prompt has these tokens."""
         if not isinstance(job.prompt, Conversation):
             return Layout(job.constraints)
-        begun = job.prompt.messages[-1]["content"] if job.prompt.unfinished else ""
+        last = job.prompt.messages[-1] if job.prompt.unfinished else {}
+        begun = last["content"] if last.get("role") == "assistant" else ""
         layout = self._template().layout(job.constraints, tokens, begun)
         if job.parse_reasoning:
             return layout
@@ -89,10 +90,13 @@ class Processor:
 
     def constraint(self, job: Job, layout: Layout, grammar: Constraint | None) -> Constraint | None:
         """The grammar, and the budget of a reply that can think."""
-        if job.reasoning_budget is None or layout.reasoning is None:
+        if layout.reasoning is None or not isinstance(job.prompt, Conversation):
+            return grammar
+        tokens = 0 if self._template().forbids_thinking(job.prompt) else job.reasoning_budget
+        if tokens is None:
             return grammar
         start = ReasoningState.at_start(layout)
-        return ReasoningBudget(job.reasoning_budget, start, self._reasoning_masks, grammar)
+        return ReasoningBudget(tokens, start, self._reasoning_masks, grammar)
 
     def request(
         self, job: Job, tokens: Sequence[int], arrival_s: float, constraint: Constraint | None

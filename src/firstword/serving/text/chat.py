@@ -125,6 +125,10 @@ class ChatTemplate:
             return layout(written=begun)
         return layout(reasoning, tail.endswith(reasoning.opening))
 
+    def forbids_thinking(self, conversation: Conversation) -> bool:
+        """Whether the caller or the server has switched it off, which some templates ignore."""
+        return {**self._defaults, **conversation.variables}.get("enable_thinking") is False
+
     def _until_next_words(self, conversation: Conversation) -> str:
         return self.render(conversation).rpartition(_NEXT_WORDS)[0]
 
