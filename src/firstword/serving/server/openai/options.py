@@ -53,7 +53,7 @@ class SchemaFormat(NamedSchema):
         return {"schema": bare, "strict": given.get("strict")}
 
     def answer(self) -> Schema:
-        inner = self.json_schema or NamedSchema()
+        inner = self.json_schema or self
         if not {"json_schema", "definition"} & self.model_fields_set:
             param = "response_format.json_schema"
             raise InvalidRequest(f"{param}: is required.", param=param)
