@@ -48,7 +48,7 @@ def start(monkeypatch):
 
         def request(choices):
             matcher, started = ScriptedMatcher(clock), [AsyncGrammar(pool) for _ in range(choices)]
-            pool.compile(lambda _: matcher, started.copy()).result(PATIENCE_S)
+            pool.compile(lambda _: matcher, started).result(PATIENCE_S)
             return matcher, started
 
         yield request
@@ -62,14 +62,15 @@ def step(grammar, cpu_s=0):
 def test_many_stuck_choices_take_one_thread_and_the_work_of_those_that_ended_lapses(start):
     stuck, choices = start(128)
     stuck.gate.clear()
-    for index in range(128):
-        choices[index].advance([0])
+    for grammar in choices:
+        grammar.advance([0])
     stuck.entered.get(timeout=PATIENCE_S)
     step(start(1)[1][0])
     assert stuck.entered.empty()
-    del choices[:-1]
+    for grammar in choices[:-1]:
+        grammar.close()
     stuck.gate.set()
-    choices[0].masks([])
+    choices[-1].masks([])
     assert stuck.entered.qsize() == 1
 
 

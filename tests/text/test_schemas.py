@@ -235,6 +235,7 @@ def test_a_schema_that_nothing_fits_keeps_what_it_can(impossible, right, wrong):
         (INTEGER | {"minimum": 0, "exclusiveMinimum": True, "exclusiveMaximum": False}, 1, 0),
         ({"type": "object", "properties": None, "required": None}, {"a": 1}, 1),
         (STRING | {"nullable": True, "enum": ["a"]}, None, "b"),
+        (INTEGER | {"multipleOf": 3}, -6, -7),
         (STRING | {"maxLength": 2**63}, "a", 1),
         ({"type": "array", "maxItems": 2**63}, [1], 1),
         (

@@ -7,18 +7,16 @@ masks are computed one at a time, and at the lowest priority while they are slow
 import os
 import sys
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 from time import perf_counter, thread_time
 from typing import Any
 
 from firstword.errors import InvalidRequest
 from firstword.serving.text.matcher import GrammarMatcher, Masks
-
-MaskWork = Callable[["AsyncGrammar"], Masks]
 
 # Sitting out a step costs far more than this wait, in which nearly every mask is ready.
 GRACE_S = 0.002
@@ -74,12 +72,12 @@ class GrammarPool:
 
 
 class MaskQueue:
-    """One request's work, in order. It keeps no grammar alive, so an ended task's work lapses."""
+    """One request's work, done in order."""
 
     def __init__(self, pool: GrammarPool, choices: int) -> None:
         self.hopeless_spells = 0  # In each, every grammar of the request falls back once.
         self._pool, self._choices = pool, choices
-        self._waiting: deque[tuple[weakref.ref[AsyncGrammar], MaskWork, Future[Masks]]] = deque()
+        self._waiting: deque[tuple[Callable[[], Masks], Future[Masks]]] = deque()
         self._lock = threading.Lock()
         self._shared_debt_s = self._debt_s = 0.0
 
@@ -87,18 +85,18 @@ class MaskQueue:
     def slow(self) -> bool:
         return self._shared_debt_s > SLOW_DEBT_S
 
-    def put(self, grammar: "AsyncGrammar", work: MaskWork) -> Future[Masks]:
+    def put(self, work: Callable[[], Masks]) -> Future[Masks]:
         self._pool.watch(future := Future[Masks](), slow=self.slow)
         with self._lock:
-            self._waiting.append((weakref.ref(grammar), work, future))
+            self._waiting.append((work, future))
             if len(self._waiting) == 1:
                 self._pool.run(self._run_first, slow=self.slow)
         return future
 
     def _run_first(self) -> None:
-        reference, work, future = self._waiting[0]
+        work, future = self._waiting[0]
         started_s = thread_time()
-        masks = work(grammar) if (grammar := reference()) else []
+        masks = work()
         self._charge(thread_time() - started_s, max(1, len(masks)))
         with self._lock:
             self._waiting.popleft()
@@ -123,7 +121,7 @@ class AsyncGrammar:
         self._queue = MaskQueue(pool, 1)  # Until it starts, and shares its request's.
         self._next: Future[Masks] = Future()  # The mask for the next token.
         self._drafted = self._next
-        self._fallen_back = 0
+        self._fallen_back, self._closed = 0, False
 
     def start(self, matcher: GrammarMatcher, masks: Masks, queue: MaskQueue) -> None:
         self._matcher, self._queue, self.failure = matcher, queue, matcher.failure
@@ -135,16 +133,21 @@ class AsyncGrammar:
 
     def masks(self, drafts: Sequence[int]) -> Masks:
         if drafts and self._drafted.done() and not self._queue.slow:
-            tokens = tuple(drafts)
-            self._drafted = self._queue.put(self, lambda grammar: grammar._masks(tokens))
+            self._drafted = self._queue.put(partial(self._masks, tuple(drafts)))
             with suppress(TimeoutError):
                 return self._drafted.result(GRACE_S)
         return self._next.result()
 
     def advance(self, tokens: Sequence[int]) -> None:
-        self._next = self._queue.put(self, lambda grammar: grammar._advance(tokens))
+        self._next = self._queue.put(partial(self._advance, tokens))
+
+    def close(self) -> None:
+        """Its task has ended, so work that has not begun is dropped."""
+        self._closed = True
 
     def _advance(self, tokens: Sequence[int]) -> Masks:
+        if self._closed:
+            return [None]
         if self._fallen_back < self._queue.hopeless_spells:
             self._fallen_back += 1
             self._matcher.fall_back()

@@ -18,7 +18,7 @@ MOST_GRAMMAR_BYTES = 2 * 2**20
 # Reading a schema may take a step for every two of its bytes, and its share of these. A step is
 # some microseconds, but for trials of patterns, so there is a limit on CPU time too.
 _SHARED_STEPS = 50_000
-MOST_READING_S = 3.0
+MOST_READING_S = 6.0  # For all schemas. Each may take half of what is left.
 
 # White space has a bound. Given none, a small model may write nothing else.
 _ANSWER_SPACE = r" |\n[ \t]{0,24}"
@@ -64,7 +64,7 @@ class LayoutGrammar:
         owner = self.schemas[rule][0]
         steps = 100 + size_bytes(schema) // 2 + _SHARED_STEPS // len(self.schemas)
         try:
-            reader = SchemaReader(schema, owner, steps, deadline_s)
+            reader = SchemaReader(schema, owner, steps, (thread_time() + deadline_s) / 2)
             return find_shapes(reader, self._terminals, arguments=rule != "answer")
         except TooComplex:
             raise refusal(f"that of {owner}", TOO_COMPLEX) from None

@@ -65,6 +65,8 @@ class GrammarMatcher:
         return self.failure is None
 
     def fall_back(self) -> None:
+        if not self.matchers:
+            return
         while self.fallbacks:
             compile_next, *self.fallbacks = self.fallbacks
             self.matchers = compile_next()
