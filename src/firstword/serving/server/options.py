@@ -15,7 +15,7 @@ from firstword.serving.server.bodies import Body, Items
 from firstword.serving.server.foreign_options import in_own_terms
 
 Count = Annotated[int, Field(ge=0)]
-MaxTokens = Annotated[
+Limit = Annotated[
     int, Field(ge=-1, description="Clamped to the context. -1 is no limit, and 0 reads ahead.")
 ]
 Budget = Annotated[int, Field(ge=-1, description="Tokens of reasoning. -1 is no limit.")]

@@ -24,7 +24,7 @@ from firstword.serving.server.options import (
     Caller,
     GenerationOptions,
     KnowsForeignOptions,
-    MaxTokens,
+    Limit,
     Stops,
     Thinking,
     if_limited,
@@ -184,7 +184,7 @@ class CountRequest(Body):
 
 
 class MessagesRequest(CountRequest, GenerationOptions, KnowsForeignOptions):
-    max_tokens: MaxTokens | None = None
+    max_tokens: Limit | None = None
     stop_sequences: Stops = Field([])
     tool_choice: Annotated[ToolMode | ChosenTool, Field(discriminator="type")] | None = None
 

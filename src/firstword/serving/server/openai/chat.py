@@ -15,7 +15,7 @@ from firstword.serving.server.exchange import Choice
 from firstword.serving.server.openai.messages import Chat
 from firstword.serving.server.openai.options import ChoiceOptions, TopLogprobs
 from firstword.serving.server.openai.replies import envelope, respond
-from firstword.serving.server.options import Caller, MaxTokens, if_limited
+from firstword.serving.server.options import Caller, Limit, if_limited
 from firstword.serving.server.service import Service
 from firstword.serving.server.tools import CustomInput, Mode, Name, output_constraints
 from firstword.serving.text.chat import Conversation
@@ -57,7 +57,7 @@ class ChatRequest(Chat, ChoiceOptions):
         "moderation": "Leave it out.",
     }
 
-    max_completion_tokens: MaxTokens | None = None
+    max_completion_tokens: Limit | None = None
     tool_choice: (
         Mode | Annotated[NamedTool | NamedCustomTool | AllowedTools, Field(discriminator="type")]
     ) = "auto"

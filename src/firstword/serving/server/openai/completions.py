@@ -18,7 +18,7 @@ from firstword.serving.server.bodies import Items, Json
 from firstword.serving.server.exchange import Choice
 from firstword.serving.server.openai.options import ChoiceOptions, TopLogprobs
 from firstword.serving.server.openai.replies import envelope, respond
-from firstword.serving.server.options import Caller, MaxTokens
+from firstword.serving.server.options import Caller, Limit
 from firstword.serving.server.service import Service
 from firstword.serving.text.detokenizer import Detokenizer
 from firstword.serving.text.infill import Infill
@@ -32,7 +32,7 @@ _Prompt = str | Items[int]
 class CompletionRequest(ChoiceOptions):
     prompt: _Prompt | Annotated[Items[_Prompt], Field(max_length=limits.REPLIES)]
     suffix: str | None = Field(None, description="Asks for what goes between the prompt and this.")
-    max_tokens: MaxTokens = 16
+    max_tokens: Limit = 16
     add_special_tokens: bool = Field(True, description="Whether a text gets the model's BOS.")
     echo: bool = False
     logprobs: TopLogprobs | None = None

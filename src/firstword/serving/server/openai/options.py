@@ -10,7 +10,7 @@ from firstword.serving.server.bodies import Body, Json
 from firstword.serving.server.options import (
     GenerationOptions,
     KnowsForeignOptions,
-    MaxTokens,
+    Limit,
     Stop,
     Stops,
 )
@@ -68,7 +68,7 @@ class StreamOptions(Body):
 
 class ChoiceOptions(GenerationOptions, KnowsForeignOptions):
     n: int = Field(1, ge=1, le=limits.CHOICES)
-    max_tokens: MaxTokens | None = None
+    max_tokens: Limit | None = None
     stop: Stop | Stops = ""
     stream_options: StreamOptions | None = None
     response_format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] | None = (
