@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from typing import Literal
 
 import pytest
@@ -6,6 +7,7 @@ from pydantic import BaseModel
 
 from tests.server.watching import prose
 from tests.server.wire import CHAT, CITIES, CITY, ask, body_for, call, user
+from tests.text.templates import vocabulary
 
 STORY = user("Tell me a long story about a fox.")
 
@@ -66,6 +68,8 @@ def test_the_streaming_helper_puts_the_reply_together(client, story):
 
 def test_a_character_split_over_tokens_arrives_whole_or_ends_cleanly(say):
     only_this = {"type": "json_schema", "json_schema": {"name": "", "schema": {"const": "𓀀"}}}
+    escapes = [*vocabulary().encode('"\\'), *vocabulary().encode("\\")]
+    say = partial(say, logit_bias=dict.fromkeys(map(str, escapes), -100))
     assert say(response_format=only_this) == '"𓀀"'
     assert say(response_format=only_this, max_tokens=2) == '"\ufffd'
 
@@ -217,7 +221,7 @@ def test_a_model_that_longs_for_blanks_cannot_stall_in_them(server, chat):
 def test_a_bad_schema_is_a_status_even_once_its_prompt_is_being_read(server):
     slow = {f"p{n}": {"enum": [f"{n}-{m}" for m in range(20)]} for n in range(300)}
     schema = {"properties": slow | {"last": {"$ref": "#/nowhere"}}}
-    asked = {"type": "json_schema", "json_schema": {"schema": schema}}
+    asked = {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}
     answer = call(
         server, CHAT, body_for(CHAT, prose(500, "bad"), response_format=asked, stream=True)
     )
