@@ -236,6 +236,9 @@ def test_a_schema_that_nothing_fits_keeps_what_it_can(impossible, right, wrong):
         ({"type": "object", "properties": None, "required": None}, {"a": 1}, 1),
         (STRING | {"nullable": True, "enum": ["a"]}, None, "b"),
         (INTEGER | {"multipleOf": 3}, -6, -7),
+        ({"type": "number", "exclusiveMinimum": 2, "maximum": 2.5}, 2.25, 2),
+        ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, 0.001, 0),
+        ({"type": "string", "pattern": "(?!^)"}, "a", ""),
         (STRING | {"maxLength": 2**63}, "a", 1),
         ({"type": "array", "maxItems": 2**63}, [1], 1),
         (

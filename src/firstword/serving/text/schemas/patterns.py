@@ -27,7 +27,8 @@ def pattern_terminal(pattern: str, terminals: Terminals, *, negated: bool = Fals
     whole, writer = parse_pattern(pattern), _PatternWriter(terminals, negated)
     first, later = (writer.before(whole, terminals.characters, start) for start in (True, False))
     ways = [first] if first and first != later else []
-    ways += [f"{terminals.characters} {later}"] if later else []
+    skipped = terminals.characters if first == later else f"{terminals.character}+"
+    ways += [f"{skipped} {later}"] if later else []
     if not ways:
         raise UnsupportedPattern(_LATE_START)
     return terminals.name(" | ".join(ways))

@@ -15,6 +15,7 @@ from firstword.serving.text.schemas.subschemas import Conflict, SchemaReader, Su
 from firstword.serving.text.schemas.terminals import Terminals, repeated
 
 Parts = Sequence[Subschema]
+Demand = tuple[Subschema, str, Any]  # A keyword and its value, and where they are.
 
 MOST_COUNT = 1_000_000  # Of characters, items or properties. No reply is longer.
 _LARGEST_INTEGER = 10**40
@@ -28,7 +29,7 @@ _BOUNDS = {
 }
 
 
-def stated(parts: Parts, *keywords: str) -> Iterator[tuple[Subschema, str, Any]]:
+def stated(parts: Parts, *keywords: str) -> Iterator[Demand]:
     return ((p, k, p.keywords[k]) for p in parts for k in keywords if k in p.keywords)
 
 
@@ -91,7 +92,7 @@ class ScalarWriter:
         if whole and all(k != "multipleOf" or value == 1 for _, k, value in demands):
             return self._terminals.name(f"/{spelling.integer(*_integer_range(parts))}/")
         enforced: list[dict[str, Any]] = []
-        together = _numbers([{keyword: value} for _, keyword, value in demands], whole)
+        together = _numbers([_inclusive(k, value, demands) for _, k, value in demands], whole)
         modest = all(abs(value) <= _LARGEST_NUMBER for _, _, value in demands)
         if demands and modest and self.works(together):
             return together
@@ -100,8 +101,9 @@ class ScalarWriter:
                 if not self._reader.strict:
                     continue
                 value = _LARGEST_NUMBER if value > 0 else -_LARGEST_NUMBER
-            if self.works(tried := _numbers([*enforced, {keyword: value}], whole)):
-                enforced.append({keyword: value})
+            demand = _inclusive(keyword, value, demands)
+            if self.works(tried := _numbers([*enforced, demand], whole)):
+                enforced.append(demand)
             else:
                 self._give_up(part, keyword, tried)
         if enforced:
@@ -177,6 +179,16 @@ def _integer_range(parts: Parts) -> tuple[int | None, int | None]:
         if least > most:
             raise Conflict(part, keyword, "No integer of up to 40 digits is in its range")
     return least if "minimum" in sides else None, most if "maximum" in sides else None
+
+
+def _inclusive(keyword: str, bound: Any, demands: Sequence[Demand]) -> dict[str, Any]:
+    """llguidance lets an exclusive bound itself through, where the other is less than 1 away."""
+    if keyword.startswith("exclusive") and abs(bound) < 10**6:
+        side = keyword[-7:].lower()
+        others = (v for _, k, v in demands if k in _BOUNDS and k[-7:].lower() != side)
+        if any(bound - 1 < other < bound + 1 for other in others):
+            return {side: round(bound + (1e-9 if side == "minimum" else -1e-9), 15)}
+    return {keyword: bound}
 
 
 def _numbers(demands: list[dict[str, Any]], whole: bool) -> str:
