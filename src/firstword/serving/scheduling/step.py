@@ -19,6 +19,19 @@ class Draw:
 
 
 @dataclass(frozen=True, slots=True)
+class Paused:
+    """A segment that stopped between two layers. Its pages hold the KV of the layers that it passed.
+
+    Any run of its tokens can go on from there in a later step, as long as it keeps those pages.
+    """
+
+    start: int
+    end: int
+    layers_done: int
+    residuals: object = None  # The backend's own. No step changes them.
+
+
+@dataclass(frozen=True, slots=True)
 class Segment:
     """Consecutive tokens of one task. Each of its last `len(draws)` tokens yields a sample."""
 
@@ -28,6 +41,7 @@ class Segment:
     pages: Sequence[int]  # Of the whole task, up to the end of this segment at least.
     draws: Sequence[Draw] = ()
     drafts: int = 0  # How many of the last tokens are drafts, to be verified against the samples.
+    resumes: Paused | None = None  # It holds all of these tokens, which skip the layers done.
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +56,7 @@ class Step:
     copies: Sequence[PageCopy] = ()  # Made first and in order, even if the step is abandoned.
     planned_s: float = 0.0  # When it is handed to the backend.
     abandonable: bool = False  # It holds background work, and an arrival may interrupt it.
+    pausable: bool = False  # It is one long segment, which an arrival pauses after the next layer.
 
 
 @dataclass(frozen=True, slots=True)
