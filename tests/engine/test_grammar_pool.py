@@ -4,14 +4,20 @@ import os
 import sys
 import threading
 from contextlib import closing
+from functools import partial
 from queue import SimpleQueue
 
 import pytest
 
 from firstword.serving.engine import grammars
 from firstword.serving.engine.grammars import AsyncGrammar, GrammarPool
+from firstword.serving.text.cancellation import Cancelled
+from firstword.serving.text.layout import Layout, OutputConstraints, Schema
+from tests.text.templates import end_token
+from tests.text.test_constraints import allowed, compiler
 
 PATIENCE_S = 60  # Only a test that fails waits for it.
+AN_ARRAY = Layout(OutputConstraints(answer=Schema({"type": "array", "title": "Not remembered"})))
 
 
 class ScriptedMatcher:
@@ -94,3 +100,45 @@ def test_every_choice_of_a_hopeless_grammar_falls_back_once(start):
     for grammar in choices * 2:
         step(grammar)
     assert matcher.fallbacks == 3
+
+
+@pytest.mark.parametrize("fault", [OverflowError, BaseException])
+def test_a_fault_in_a_mask_ends_its_reply_and_not_its_neighbours(fault):
+    def broken(self, tokens):
+        raise fault
+
+    with closing(GrammarPool(lambda: None)) as pool:
+        failing, sound = both = AsyncGrammar(pool), AsyncGrammar(pool)
+        layout = Layout(OutputConstraints(answer=Schema({})))
+        pool.compile(partial(compiler().compile, layout, ""), both).result(PATIENCE_S)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(grammars.GrammarMatcher, "advance", broken)
+            failing.advance([0])
+            assert list(allowed(failing.masks([])[0])) == [end_token()]
+        assert fault.__name__ in str(failing.failure)
+        sound.advance([int(allowed(sound.masks([])[0])[0])])
+        assert any(sound.masks([])[0]) and sound.failure is None
+
+
+def test_a_compilation_stops_once_its_request_has_gone():
+    def make(choices):
+        grammar.close()
+        return compiler().compile(AN_ARRAY, "", choices)
+
+    with closing(GrammarPool(lambda: None)) as pool:
+        grammar = AsyncGrammar(pool)
+        for compiling in (make, pytest.fail):  # The second finds it closed before it begins.
+            assert isinstance(pool.compile(compiling, [grammar]).exception(PATIENCE_S), Cancelled)
+
+
+def test_no_mask_waits_behind_compilations():
+    matcher, gate = ScriptedMatcher(threading.local()), threading.Event()
+    with closing(GrammarPool(lambda: None)) as pool:
+        pool.compile(lambda _: matcher, [running := AsyncGrammar(pool)]).result(PATIENCE_S)
+        stuck = [
+            pool.compile(lambda _: gate.wait(PATIENCE_S) and matcher, [AsyncGrammar(pool)])
+            for _ in range(40)
+        ]
+        step(running)
+        assert not any(compiled.done() for compiled in stuck)
+        gate.set()

@@ -189,6 +189,39 @@ def test_a_bad_schema_is_refused_with_its_cause(definition, cause):
         accepts("", answer=Schema(definition))
 
 
+@pytest.mark.parametrize("definition", [nested(150), chained(3000)])
+def test_those_limits_are_only_for_strict_schemas(definition):
+    assert accepts("[]", answer=Schema(definition, strict=False))
+    assert not accepts("{}", answer=Schema(definition, strict=False))
+
+
+def test_a_lenient_schema_past_the_limit_in_bytes_keeps_its_type_and_costs_others_nothing():
+    huge = Schema(UNIT | {"description": "x" * 2**20}, strict=False)
+    assert accepts('{"unit": "K"}', answer=huge) and not accepts("[]", answer=huge)
+    functions = {"huge": huge, "heat": Schema(UNIT, strict=False)}
+    for name in functions:
+        assert accepts(HERMES.write(name, '{"unit": "K"}'), functions=functions) == (name == "huge")
+
+
+@pytest.mark.parametrize(("tools", "choices", "must_call"), [(10, 2000, True), (100, 2000, False)])
+def test_many_lenient_tools_with_many_choices_are_not_refused(tools, choices, must_call):
+    functions = {f"f{n}": Schema(UNIT, strict=False) for n in range(tools)}
+    layout = Layout(OutputConstraints(functions=functions, must_call=must_call))
+    held = compiler().compile(layout, choices=choices)
+    held.advance(vocabulary().encode(HERMES.write("f7", "{}")))
+    assert held.failure is None and bool(held.matchers) == must_call
+
+
+def test_the_masks_of_a_wide_object_fit_a_vocabulary_that_fills_its_last_word():
+    size = vocabulary_size() // 32 * 32
+    wide = Schema({"type": "object", "properties": {f"p{n}": UNIT for n in range(60)}}, False)
+    compiling = GrammarCompiler(vocabulary(), size, {end_token()}, ())
+    held = compiling.compile(Layout(OutputConstraints(answer=wide)))
+    (mask,) = held.masks([])
+    assert len(held.matchers) > 1 and len(mask) == size // 8
+    assert vocabulary().encode("{")[0] in allowed(mask)
+
+
 @pytest.mark.parametrize("space", ["", " ", "\n    ", "\r\n\t"])
 def test_a_llama_call_is_held_to_its_schema_with_any_white_space(space):
     for opening in LLAMA_3.openings:

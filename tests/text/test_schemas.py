@@ -70,7 +70,7 @@ def test_only_a_strict_answer_keeps_its_order():
 
 def test_additional_properties_come_anywhere_and_never_under_a_listed_name():
     definition = READ | {"additionalProperties": STRING}
-    assert calls(definition, {"x": "", "c": 1, "y": "", "b": 1, "z": ""})
+    assert calls(definition, {"x": "", "c": 1, "y": "", "b": 1, "\x7f": ""})
     for wrong in ('{"x": ""}', '{"b": 1, "a": ""}', r'{"b": 1, "\u0061": ""}', '{"b": 1, "x": 1}'):
         assert not calls(definition, wrong)
 
@@ -249,6 +249,16 @@ def test_a_schema_that_nothing_fits_keeps_what_it_can(impossible, right, wrong):
         ({"$ref": "#r", "definitions": {"a/b": READ | {"$anchor": "r"}}}, {"b": 1}, {}),
         ({"$ref": "#/definitions/a~1b%20", "definitions": {"a/b ": READ}}, {"b": 1}, {}),
         (STRING | {"format": "email", "pattern": r"^(?!.*\.\.).*\.no$"}, "a@b.no", "a b.no"),
+        (
+            {
+                "oneOf": [
+                    {"type": "object", "properties": {"kind": {"const": kind}}} for kind in "ab"
+                ],
+                "discriminator": {"propertyName": "kind"},
+            },
+            {"kind": "b"},
+            {},
+        ),
         ({"enum": [[1, {"a": None}], 2]}, [1, {"a": None}], [1, {}]),
     ],
 )

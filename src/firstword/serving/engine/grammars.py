@@ -4,6 +4,7 @@ A task whose mask is late sits out a step, so a slow grammar slows only its own 
 masks are computed one at a time, and at the lowest priority while they are slow.
 """
 
+import logging
 import os
 import sys
 import threading
@@ -11,11 +12,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from contextvars import Context
 from functools import partial
 from time import perf_counter, thread_time
 from typing import Any
 
-from firstword.errors import InvalidRequest
+from firstword.serving.text import cancellation
 from firstword.serving.text.matcher import GrammarMatcher, Masks
 
 # Sitting out a step costs far more than this wait, in which nearly every mask is ready.
@@ -32,20 +34,26 @@ class GrammarPool:
         """`wake` is called whenever some work has ended."""
         self._threads, self._wake = ThreadPoolExecutor(32, "grammar"), wake
         self._slow_threads = ThreadPoolExecutor(4, "slow-grammar", _lower_priority)
+        self._compilers = ThreadPoolExecutor(32, "compile")  # So that no mask waits behind them.
         self._fresh: deque[Future[Any]] = deque()
 
     def compile(
         self, make: Callable[[int], GrammarMatcher], grammars: Sequence["AsyncGrammar"]
     ) -> Future[None]:
-        """Starts a request's grammars from one compilation. `make` is told how many they are."""
+        """Starts a request's grammars from one compilation. `make` is told how many they are.
+
+        Until then a task can end only with its whole request, so closing the first cancels this.
+        """
 
         def start() -> None:
+            cancellation.cancelled.set(grammars[0].closed)
+            cancellation.check()
             masks = (matcher := make(len(grammars))).masks(())
             queue = MaskQueue(self, len(grammars))
             for grammar in grammars:
                 grammar.start(matcher if grammar is grammars[-1] else matcher.copy(), masks, queue)
 
-        self.watch(compiled := self._threads.submit(start), slow=False)
+        self.watch(compiled := self._compilers.submit(Context().run, start), slow=False)
         return compiled
 
     def run(self, work: Callable[[], None], *, slow: bool) -> None:
@@ -67,7 +75,7 @@ class GrammarPool:
                 return
 
     def close(self) -> None:
-        for threads in (self._threads, self._slow_threads):
+        for threads in (self._threads, self._slow_threads, self._compilers):
             threads.shutdown(wait=False, cancel_futures=True)
 
 
@@ -86,6 +94,7 @@ class MaskQueue:
         return self._shared_debt_s > SLOW_DEBT_S
 
     def put(self, work: Callable[[], Masks]) -> Future[Masks]:
+        """The work must not raise."""
         self._pool.watch(future := Future[Masks](), slow=self.slow)
         with self._lock:
             self._waiting.append((work, future))
@@ -117,11 +126,12 @@ class AsyncGrammar:
     """The scheduler's `Constraint`. It exists before its grammar, so that prefill can start."""
 
     def __init__(self, pool: GrammarPool) -> None:
-        self.failure: InvalidRequest | None = None
+        self.failure: Exception | None = None
+        self.closed = threading.Event()
         self._queue = MaskQueue(pool, 1)  # Until it starts, and shares its request's.
         self._next: Future[Masks] = Future()  # The mask for the next token.
         self._drafted = self._next
-        self._fallen_back, self._closed = 0, False
+        self._fallen_back = 0
 
     def start(self, matcher: GrammarMatcher, masks: Masks, queue: MaskQueue) -> None:
         self._matcher, self._queue, self.failure = matcher, queue, matcher.failure
@@ -133,30 +143,34 @@ class AsyncGrammar:
 
     def masks(self, drafts: Sequence[int]) -> Masks:
         if drafts and self._drafted.done() and not self._queue.slow:
-            self._drafted = self._queue.put(partial(self._masks, tuple(drafts)))
+            self._drafted = self._queue.put(partial(self._masks_after, (), tuple(drafts)))
             with suppress(TimeoutError):
                 return self._drafted.result(GRACE_S)
         return self._next.result()
 
     def advance(self, tokens: Sequence[int]) -> None:
-        self._next = self._queue.put(partial(self._advance, tokens))
+        self._next = self._queue.put(partial(self._masks_after, tokens, ()))
 
     def close(self) -> None:
         """Its task has ended, so work that has not begun is dropped."""
-        self._closed = True
+        self.closed.set()
 
-    def _advance(self, tokens: Sequence[int]) -> Masks:
-        if self._closed:
+    def _masks_after(self, tokens: Sequence[int], drafts: Sequence[int]) -> Masks:
+        if self.closed.is_set():
             return [None]
-        if self._fallen_back < self._queue.hopeless_spells:
-            self._fallen_back += 1
-            self._matcher.fall_back()
-        self._matcher.advance(tokens)
-        return self._masks(())
-
-    def _masks(self, drafts: Sequence[int]) -> Masks:
-        masks = self._matcher.masks(drafts)
-        self.failure = self._matcher.failure
+        matcher = self._matcher
+        try:
+            if tokens:
+                if self._fallen_back < self._queue.hopeless_spells:
+                    self._fallen_back += 1
+                    matcher.fall_back()
+                matcher.advance(tokens)
+            masks = matcher.masks(drafts)
+        except BaseException as error:  # A panic in Rust is no Exception. It ends this reply only.
+            logging.getLogger(__name__).exception("A grammar failed.")
+            matcher.fail(RuntimeError(f"A grammar failed: {error!r}."))
+            masks = matcher.masks(())
+        self.failure = matcher.failure
         return masks
 
 

@@ -1,4 +1,4 @@
-"""Lets long work on a prompt stop once nobody waits for it."""
+"""Lets long work on a prompt or a grammar stop once nobody waits for it."""
 
 import threading
 from contextvars import ContextVar

@@ -4,14 +4,16 @@ import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import replace
 from functools import cache, partial
 from time import thread_time
 from typing import TYPE_CHECKING, TypeVar
 
 from firstword.errors import InvalidRequest
+from firstword.serving.text import cancellation
 from firstword.serving.text.grammar import MOST_READING_S, TOO_COMPLEX, LayoutGrammar
-from firstword.serving.text.layout import Layout, OutputConstraints
+from firstword.serving.text.layout import Layout, OutputConstraints, Schema
 from firstword.serving.text.matcher import GrammarMatcher, Matchers
 from firstword.serving.text.schemas.subschemas import TooComplex, check_limits, refusal, size_bytes
 from firstword.serving.text.vocabulary import Vocabulary
@@ -76,8 +78,8 @@ class GrammarCompiler:
         return matcher
 
     def _recall_or_compile(self, layout: Layout, partition: str, choices: int) -> GrammarMatcher:
-        _check_limits(layout.constraints)
-        layout = replace(layout, written=layout.written and "...")  # Only that there is some.
+        written = layout.written and "..."  # Only that there is some.
+        layout = replace(layout, constraints=_within_limits(layout.constraints), written=written)
         key = repr(layout), partition, choices
 
         def compile_timed() -> tuple[GrammarMatcher, float]:
@@ -104,8 +106,10 @@ class GrammarCompiler:
         strict = [owner for owner, schema in grammar.schemas.values() if schema.strict]
         others = f" or of {len(strict) - 1} more" if strict[1:] else ""
         too_hard = refusal(f"that of {strict[0] if strict else 'a tool'}{others}", TOO_COMPLEX)
+        may_go_free = not strict and not layout.constraints.must_call
 
         def attempt(write: Callable[[], list[str]]) -> Matchers:
+            cancellation.check()
             try:
                 return self._matchers(write(), choices)
             except TooComplex:
@@ -122,7 +126,7 @@ class GrammarCompiler:
             matchers = attempt(partial(grammar.write, at_fault)) if at_fault else []
         if not matchers and lenient:
             matchers = attempt(partial(grammar.write, lenient))
-        if not matchers:
+        if not matchers and not may_go_free:
             raise too_hard
 
         @cache
@@ -135,7 +139,7 @@ class GrammarCompiler:
             return [matcher.deep_copy() for matcher in self._on_deep_stack(compile_loosened)]
 
         fallbacks: list[Callable[[], Matchers]] = [loosened] if lenient else []
-        if not strict and not layout.constraints.must_call:
+        if may_go_free:
             fallbacks.append(list)
         return GrammarMatcher(
             matchers=matchers,
@@ -170,7 +174,7 @@ class GrammarCompiler:
             with self._sizing_stack:
                 usual_bytes = threading.stack_size(_STACK_BYTES)
                 try:
-                    result = thread.submit(work)
+                    result = thread.submit(copy_context().run, work)
                 finally:
                     threading.stack_size(usual_bytes)
             return result.result()
@@ -188,15 +192,30 @@ class GrammarCompiler:
         return self._indexed
 
 
-def _check_limits(constraints: OutputConstraints) -> None:
-    owners = [] if constraints.answer is None else ["the response format"]
-    owners += [f"the tool {name}" for name in constraints.functions or ()]
-    for owner, schema in zip(owners, constraints.schemas, strict=True):
-        check_limits(schema.definition, owner)
-    if sum(map(size_bytes, constraints.schemas)) > MOST_SCHEMA_BYTES:
+def _within_limits(constraints: OutputConstraints) -> OutputConstraints:
+    """Refuses strict schemas that are past a limit, and loosens the others that find no room."""
+    room_bytes = MOST_SCHEMA_BYTES - sum(size_bytes(s) for s in constraints.schemas if s.strict)
+    if room_bytes < 0:
         raise InvalidRequest(
-            f"The schemas are past the limit of {MOST_SCHEMA_BYTES:,} bytes together."
+            f"The strict schemas are past the limit of {MOST_SCHEMA_BYTES:,} bytes together."
         )
+
+    def fitted(schema: Schema, owner: str) -> Schema:
+        nonlocal room_bytes
+        if schema.strict:
+            check_limits(schema.definition, owner)
+        elif (needed_bytes := size_bytes(schema)) <= room_bytes:
+            room_bytes -= needed_bytes
+        else:
+            return schema.loosened()
+        return schema
+
+    answer, functions = constraints.answer, constraints.functions
+    return replace(
+        constraints,
+        answer=answer and fitted(answer, "the response format"),
+        functions=functions and {n: fitted(s, f"the tool {n}") for n, s in functions.items()},
+    )
 
 
 class _Tokens:

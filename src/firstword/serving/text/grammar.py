@@ -8,7 +8,7 @@ from time import thread_time
 from firstword.serving.text.calls import words_of
 from firstword.serving.text.layout import Layout, Schema
 from firstword.serving.text.schemas.rules import JsonStyle, RuleWriter
-from firstword.serving.text.schemas.shapes import Slot
+from firstword.serving.text.schemas.shapes import ValueSlot
 from firstword.serving.text.schemas.shaping import find_shapes
 from firstword.serving.text.schemas.subschemas import SchemaReader, TooComplex, refusal, size_bytes
 from firstword.serving.text.schemas.terminals import Terminals
@@ -48,19 +48,25 @@ class LayoutGrammar:
         }
 
     def write(self, loosened: Collection[str] = ()) -> list[str]:
-        """The schemas of the rules in `loosened` give way to any JSON."""
+        """The schemas of the rules in `loosened` give way to their types."""
         layout, constraints = self._layout, self._layout.constraints
         rules = [*_TERMINALS, *_start(layout, "body" if constraints.is_free else "GAP? body")]
         rules += _free_body(layout) if constraints.is_free else _fixed_body(layout)
         if constraints.functions:
             rules += _calls(layout)
-        anything = {rule: self._read(rule, Schema({}, strict=False), math.inf) for rule in loosened}
-        return self._copies(rules, self._roots | anything)
+        roots = {rule: root for rule, root in self._roots.items() if rule not in loosened}
+        tools = [rule for rule in loosened if rule != "answer"]
+        rules += [f"{rule}: {tools[0]}" for rule in tools[1:]]  # Any object, written once.
+        if tools:
+            roots[tools[0]] = self._read(tools[0], Schema({}, strict=False), math.inf)
+        if "answer" in loosened:
+            roots["answer"] = self._read("answer", self.schemas["answer"][1].loosened(), math.inf)
+        return self._copies(rules, roots)
 
     def write_alone(self, rule: str) -> list[str]:
         return self._copies([f"start: {rule}"], {rule: self._roots[rule]})
 
-    def _read(self, rule: str, schema: Schema, deadline_s: float) -> Slot:
+    def _read(self, rule: str, schema: Schema, deadline_s: float) -> ValueSlot:
         owner = self.schemas[rule][0]
         steps = 100 + size_bytes(schema) // 2 + _SHARED_STEPS // len(self.schemas)
         try:
@@ -69,7 +75,7 @@ class LayoutGrammar:
         except TooComplex:
             raise refusal(f"that of {owner}", TOO_COMPLEX) from None
 
-    def _copies(self, outer: list[str], roots: Mapping[str, Slot]) -> list[str]:
+    def _copies(self, outer: list[str], roots: Mapping[str, ValueSlot]) -> list[str]:
         texts: list[str] = []
         copies = 1
         while len(texts) < copies:

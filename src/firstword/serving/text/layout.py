@@ -12,6 +12,11 @@ class Schema:
     definition: Mapping[str, Any]
     strict: bool = True  # A keyword that cannot be enforced is an error, and not passed over.
 
+    def loosened(self) -> "Schema":
+        """What is left of one that is too much to compile: any JSON of its type."""
+        kind = self.definition.get("type")
+        return Schema({"type": kind} if kind in ("object", "array", "string") else {}, strict=False)
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class OutputConstraints:

@@ -29,7 +29,7 @@ class GrammarMatcher:
     too_hard: InvalidRequest
     end_tokens: Collection[int]
     mask_bytes: int
-    failure: InvalidRequest | None = None
+    failure: Exception | None = None
     _tokens: list[int] = field(default_factory=list)
 
     def copy(self) -> "GrammarMatcher":
@@ -72,7 +72,10 @@ class GrammarMatcher:
             self.matchers = compile_next()
             if self._consume(self._tokens):
                 return
-        self.matchers, self.failure = [], self.too_hard
+        self.fail(self.too_hard)
+
+    def fail(self, cause: Exception) -> None:
+        self.matchers, self.failure = [], cause
 
     @property
     def _broken(self) -> bool:
@@ -85,7 +88,8 @@ class GrammarMatcher:
     def _mask(self) -> bytes | None:
         if self.failure:
             return sum(1 << token for token in self.end_tokens).to_bytes(self.mask_bytes, "little")
-        masks = [matcher.compute_bitmask() for matcher in self.matchers]
+        # llguidance keeps one bit more than there are tokens, which may take a word more.
+        masks = [matcher.compute_bitmask()[: self.mask_bytes] for matcher in self.matchers]
         if len(masks) < 2:
             return masks[0] if masks else None
         return reduce(and_, map(int.from_bytes, masks)).to_bytes(self.mask_bytes)

@@ -76,10 +76,6 @@ class ReplyParser:
         if layout.written:
             self._run()
 
-    @property
-    def thinking(self) -> bool:
-        return self._state in (self._before_reasoning, self._reasoning)
-
     def add(self, text: str, *, last: bool = False) -> list[Piece]:
         self._pending += text
         self._generated += len(text)

@@ -18,8 +18,8 @@ from firstword.serving.text.schemas.shapes import (
     ListedShape,
     ObjectShape,
     ScalarShape,
-    Slot,
     ValueShape,
+    ValueSlot,
 )
 from firstword.serving.text.schemas.shaping import PROPERTY_BITS
 from firstword.serving.text.schemas.terminals import Terminals, repeated
@@ -40,8 +40,8 @@ class RuleWriter:
         """`copy` is which of the grammar's copies this is for."""
         self.copies = 1  # That the rules so far need.
         self._name, self._terminals, self._style, self._copy = name, terminals, style, copy
-        self._names: dict[Slot, str] = {}
-        self._unwritten: list[Slot] = []
+        self._names: dict[ValueSlot, str] = {}
+        self._unwritten: list[ValueSlot] = []
         self._rules: list[str] = []
         space = f"/{style.space}/?" if style.space else ""
         after = space or '" "'
@@ -49,7 +49,7 @@ class RuleWriter:
         self._open = {c: terminals.name(f'"{c}" {space}') for c in "[{"}
         self._close = {c: terminals.name(f'{space} "{c}"') for c in "]}"}
 
-    def write(self, root: Slot) -> list[str]:
+    def write(self, root: ValueSlot) -> list[str]:
         self._rule(self._name, [self._slot(root)])
         while self._unwritten:
             name = self._names[slot := self._unwritten.pop()]
@@ -61,7 +61,7 @@ class RuleWriter:
         self._rules.append(f"{name}: {' | '.join(ways)}")
         return name
 
-    def _slot(self, slot: Slot) -> str:
+    def _slot(self, slot: ValueSlot) -> str:
         if slot not in self._names:
             self._names[slot] = f"{self._name}_{len(self._names)}"
             self._unwritten.append(slot)
@@ -94,7 +94,7 @@ class RuleWriter:
             items = f"{self._items(name, slots[:most], least, most)} {self._close[']']}"
         return self._enclosed("[]", items, may_be_empty=not least)
 
-    def _items(self, name: str, slots: list[Slot], least: int, most: int | None) -> str:
+    def _items(self, name: str, slots: list[ValueSlot], least: int, most: int | None) -> str:
         """At least one. The last slot repeats."""
         *first, last = map(self._slot, slots)
         items = self._several(last, least - len(first), most and most - len(first))

@@ -8,7 +8,7 @@ from firstword.serving.text.schemas.subschemas import Conflict
 
 
 @dataclass(slots=True, eq=False)
-class Slot:
+class ValueSlot:
     """A place for a value, which may have any of these shapes."""
 
     shapes: list["ValueShape"] = field(default_factory=list)
@@ -35,8 +35,8 @@ class ScalarShape:
 
 @dataclass(slots=True, eq=False)
 class ArrayShape:
-    first: list[Slot]
-    rest: Slot
+    first: list[ValueSlot]
+    rest: ValueSlot
     least: int = 0
     most: int | None = None
     unique: bool = False
@@ -44,9 +44,11 @@ class ArrayShape:
 
 @dataclass(slots=True, eq=False)
 class ObjectShape:
-    properties: dict[str, Slot]
+    properties: dict[str, ValueSlot]
     required: frozenset[str]
-    others: list[tuple[str, Slot]]  # A terminal for keys that are not listed, and their values.
+    others: list[
+        tuple[str, ValueSlot]
+    ]  # A terminal for keys that are not listed, and their values.
     least: int = 0
     most: int | None = None
 
@@ -54,7 +56,7 @@ class ObjectShape:
 ValueShape = ListedShape | ScalarShape | ArrayShape | ObjectShape
 
 
-def needs(shape: ValueShape) -> list[Slot]:
+def needs(shape: ValueShape) -> list[ValueSlot]:
     """The slots that every value of this shape fills."""
     match shape:
         case ArrayShape(first, rest, least):
@@ -65,21 +67,21 @@ def needs(shape: ValueShape) -> list[Slot]:
     return []
 
 
-def drop_impossible(slots: Sequence[Slot], filler: Slot | None) -> None:
+def drop_impossible(slots: Sequence[ValueSlot], filler: ValueSlot | None) -> None:
     """Leaves only shapes that a finite value has.
 
     Given a filler, a slot keeps its shapes, and the impossible slots that those need take the
     filler's place. That goes from the last slot back, so it happens as deep down as it can.
     """
-    possible: set[Slot] = set()
+    possible: set[ValueSlot] = set()
     lacking = {shape: set(needs(shape)) for slot in slots for shape in slot.shapes}
-    users: defaultdict[Slot, list[tuple[Slot, ValueShape]]] = defaultdict(list)
+    users: defaultdict[ValueSlot, list[tuple[ValueSlot, ValueShape]]] = defaultdict(list)
     for slot in slots:
         for shape in slot.shapes:
             for needed in lacking[shape]:
                 users[needed].append((slot, shape))
 
-    def spread(found: list[Slot]) -> None:
+    def spread(found: list[ValueSlot]) -> None:
         while found:
             if (slot := found.pop()) not in possible:
                 possible.add(slot)
@@ -100,7 +102,7 @@ def drop_impossible(slots: Sequence[Slot], filler: Slot | None) -> None:
         slot.shapes = [shape for shape in slot.shapes if not lacking[shape]]
 
 
-def drop_undersized(slots: Sequence[Slot]) -> bool:
+def drop_undersized(slots: Sequence[ValueSlot]) -> bool:
     """Drops objects with too few possible properties for their minimum. Says whether any went."""
 
     def undersized(shape: ValueShape) -> bool:
@@ -114,8 +116,8 @@ def drop_undersized(slots: Sequence[Slot]) -> bool:
     return bool(found)
 
 
-def _replace(shape: ValueShape, fillers: dict[Slot, Slot]) -> None:
-    def filled(slots: Iterable[Slot]) -> list[Slot]:
+def _replace(shape: ValueShape, fillers: dict[ValueSlot, ValueSlot]) -> None:
+    def filled(slots: Iterable[ValueSlot]) -> list[ValueSlot]:
         return [fillers.get(slot, slot) for slot in slots]
 
     if isinstance(shape, ArrayShape):

@@ -12,8 +12,8 @@ from firstword.serving.text.schemas.shapes import (
     ListedShape,
     ObjectShape,
     ScalarShape,
-    Slot,
     ValueShape,
+    ValueSlot,
     drop_impossible,
     drop_undersized,
     exclusive,
@@ -32,9 +32,10 @@ MOST_CONTAINERS = 5000
 # minProperties and maxProperties are enforced with a counter, beside one bit for each property.
 PROPERTY_BITS, MOST_COUNTED = 52, 2**12 - 1
 _MOST_OVERLAPPING_PATTERNS = 3
+_ESCAPED_ASCII = r".*\\u00([2-6]|7[^fF]).*"  # The printable part of it.
 
 
-def find_shapes(reader: SchemaReader, terminals: Terminals, *, arguments: bool) -> Slot:
+def find_shapes(reader: SchemaReader, terminals: Terminals, *, arguments: bool) -> ValueSlot:
     """`arguments` are an object, whatever the schema says. Raises TooComplex only if strict."""
     return _ShapeFinder(reader, terminals).run(arguments)
 
@@ -46,7 +47,7 @@ class _ShapeFinder:
         self._reader, self._terminals = reader, terminals
         self._scalars = ScalarWriter(reader, terminals)
         self._an_object, self._a_string = (reader.read({"type": t}) for t in ("object", "string"))
-        self._anything = Slot()
+        self._anything = ValueSlot()
         self._anything.shapes = [
             ObjectShape({}, frozenset(), [(terminals.string, self._anything)]),
             ArrayShape([], self._anything),
@@ -54,12 +55,12 @@ class _ShapeFinder:
             ScalarShape(False, self._scalars.number([], whole=False)),
             ListedShape(["true", "false", "null"]),
         ]
-        self._slots: dict[tuple[Subschema, ...], Slot] = {(): self._anything}
-        self._unread: deque[tuple[Parts, Slot]] = deque()
+        self._slots: dict[tuple[Subschema, ...], ValueSlot] = {(): self._anything}
+        self._unread: deque[tuple[Parts, ValueSlot]] = deque()
         self._rivals: list[list[tuple[dict[Subschema, int], ValueShape]]] = []
         self._containers = 0
 
-    def run(self, arguments: bool) -> Slot:
+    def run(self, arguments: bool) -> ValueSlot:
         reader, anything = self._reader, self._anything
         root = self._slot([self._an_object] * arguments + [reader.root])
         while self._unread:
@@ -83,7 +84,7 @@ class _ShapeFinder:
         causes = (slot.conflict for slot in (root, *self._slots.values()) if not slot.shapes)
         cause = next(filter(None, causes), None) or self._vaguest_conflict()
         reader.pass_over(cause.part, cause.keyword, cause.reason)
-        return Slot(anything.shapes[:1]) if arguments else anything
+        return ValueSlot(anything.shapes[:1]) if arguments else anything
 
     def _vaguest_conflict(self) -> Conflict:
         """For a schema that needs a value inside itself without end, or one that is `false`."""
@@ -91,14 +92,14 @@ class _ShapeFinder:
         needy = ("required", "minProperties", "minItems", "$ref", "allOf", "anyOf", "oneOf")
         return Conflict(self._reader.root, next((k for k in needy if k in keywords), "not"))
 
-    def _slot(self, parts: Parts) -> Slot:
+    def _slot(self, parts: Parts) -> ValueSlot:
         key = tuple(dict.fromkeys(p for p in map(self._reader.resolved, parts) if p.keywords))
         if key not in self._slots:
-            self._slots[key] = Slot()
+            self._slots[key] = ValueSlot()
             self._unread.append((key, self._slots[key]))
         return self._slots[key]
 
-    def _fill(self, slot: Slot, parts: Parts, *, forgiving: bool) -> None:
+    def _fill(self, slot: ValueSlot, parts: Parts, *, forgiving: bool) -> None:
         conflicts, rivals = [], []
         for alternative in self._reader.alternatives(parts):
             try:
@@ -212,7 +213,7 @@ class _ShapeFinder:
                 least, most = (0, most) if is_least else (least, None)
         return ObjectShape(properties, frozenset(required), others, least, most)
 
-    def _slot_of_false(self) -> Slot:
+    def _slot_of_false(self) -> ValueSlot:
         return self._slot([self._reader.read(False)])
 
     def _key_patterns(self, parts: Parts) -> tuple[Parts, dict[str, str]]:
@@ -227,16 +228,16 @@ class _ShapeFinder:
                     kept[-1] = part.without("additionalProperties")
         return kept, patterns
 
-    def _keys(self, parts: Parts) -> Slot:
+    def _keys(self, parts: Parts) -> ValueSlot:
         demands = [
             self._reader.inner(p, keyword) for p, keyword, _ in stated(parts, "propertyNames")
         ]
         if not demands:
-            return Slot([ScalarShape(True, self._terminals.string)])
-        self._fill(keys := Slot(), [self._a_string, *demands], forgiving=False)
+            return ValueSlot([ScalarShape(True, self._terminals.string)])
+        self._fill(keys := ValueSlot(), [self._a_string, *demands], forgiving=False)
         return keys if keys.shapes or not keys.conflict or self._reader.strict else self._keys([])
 
-    def _allows(self, keys: Slot, name: str) -> bool:
+    def _allows(self, keys: ValueSlot, name: str) -> bool:
         return any(
             shape.expression == self._terminals.string
             or self._scalars.matches(shape.expression, name)
@@ -245,7 +246,7 @@ class _ShapeFinder:
             for shape in keys.shapes
         )
 
-    def _value(self, parts: Parts, name: str | None, matched: Collection[str]) -> Slot:
+    def _value(self, parts: Parts, name: str | None, matched: Collection[str]) -> ValueSlot:
         inner, found = self._reader.inner, []
         for part in parts:
             own = [p for p in matched if p in part.keywords.get("patternProperties", ())]
@@ -258,8 +259,8 @@ class _ShapeFinder:
         return self._slot(found)
 
     def _others(
-        self, parts: Parts, patterns: dict[str, str], keys: Slot, names: Collection[str]
-    ) -> Iterator[tuple[str, Slot]]:
+        self, parts: Parts, patterns: dict[str, str], keys: ValueSlot, names: Collection[str]
+    ) -> Iterator[tuple[str, ValueSlot]]:
         """One kind of key for each set of patterns that it may match."""
         terminals = self._terminals
         ways = [shape.expression for shape in keys.shapes if isinstance(shape, ScalarShape)]
@@ -267,7 +268,7 @@ class _ShapeFinder:
             return
         unlisted = f"({' | '.join(ways)})"
         if names:  # An escaped letter would be a second spelling of a listed key.
-            unlisted += f" & ~/{'|'.join(map(spelling.string, names))}/ & ~/.*\\\\u00[2-7].*/"
+            unlisted += f" & ~/{'|'.join(map(spelling.string, names))}/ & ~/{_ESCAPED_ASCII}/"
         most = len(patterns) if len(patterns) <= _MOST_OVERLAPPING_PATTERNS else 1
         for matched in (some for n in range(most + 1) for some in combinations(patterns, n)):
             self._reader.spend(len(patterns) + len(parts))

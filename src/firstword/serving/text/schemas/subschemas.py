@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from firstword.errors import InvalidRequest
+from firstword.serving.text import cancellation
 from firstword.serving.text.layout import Schema
 
 MOST_LEVELS = 64
@@ -116,6 +117,7 @@ class SchemaReader:
         self.root = self.read(schema.definition)
 
     def spend(self, steps: int) -> None:
+        cancellation.check()
         self._steps -= steps
         if self._steps < 0 or thread_time() > self._deadline_s:
             raise TooComplex
@@ -248,6 +250,10 @@ class SchemaReader:
         if not all(isinstance(name, str) for name in keywords.get("required", ())):
             self.pass_over(part, "required", "It must list names")
             keywords["required"] = [name for name in keywords["required"] if isinstance(name, str)]
+        if "oneOf" in keywords and isinstance(tag := source.get("discriminator"), Mapping):
+            # pydantic does not list a tag that has a default as required, though it needs it.
+            tags = [name for name in [tag.get("propertyName")] if isinstance(name, str)]
+            keywords["required"] = [*keywords.get("required", ()), *tags]
         if "type" in keywords:
             self._check_type(part)
         _modernize(keywords)
