@@ -14,7 +14,7 @@ from time import perf_counter, time
 from typing import Any, TypeVar
 
 from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect, HTTPConnection, Request
+from starlette.requests import ClientDisconnect, Request
 
 from firstword.errors import EngineStopped, FirstwordError, InvalidRequest, Overloaded
 from firstword.records.record import Outcome, RequestRecord
@@ -55,7 +55,7 @@ class Service:
         self._huge = ThreadPoolExecutor(1, "huge-bodies")
         self._large = ThreadPoolExecutor(2, "large-bodies")
 
-    async def work(self, connection: HTTPConnection, size_bytes: int, work: Callable[[], T]) -> T:
+    async def work(self, request: Request, size_bytes: int, work: Callable[[], T]) -> T:
         """Does some work on a body of that size, where it keeps nobody else waiting.
 
         If the client hangs up, the work is dropped, or stopped at its next check.
@@ -66,7 +66,7 @@ class Service:
         context.run(cancellation.cancelled.set, gone)
         threads = self._huge if size_bytes > _HUGE_BODY_BYTES else self._large
         working = asyncio.get_running_loop().run_in_executor(threads, context.run, work)
-        hanging_up = asyncio.ensure_future(_hang_up(connection))
+        hanging_up = asyncio.ensure_future(until_disconnect(request.receive))
         try:
             either: list[asyncio.Future[Any]] = [working, hanging_up]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -84,21 +84,16 @@ class Service:
         return await self.work(request, len(content), lambda: work(parse_body(content, kind)))
 
     async def start(self, request: Request, kind: type[Asked]) -> tuple[Asked, Exchange]:
+        """Starts all of its jobs or none. Raises InvalidRequest, Overloaded or EngineStopped."""
         arrival_s, content = perf_counter(), await read_content(request)
         body = await self.work(request, len(content), partial(parse_body, content, kind))
-        return body, await self.submit(request, body, len(content), arrival_s)
-
-    async def submit(
-        self, connection: HTTPConnection, body: GenerationOptions, size_bytes: int, arrival_s: float
-    ) -> Exchange:
-        """Starts all of its jobs or none. Raises InvalidRequest, Overloaded or EngineStopped."""
-        caller = Caller(connection.state.tenant, self._targets(connection.headers))
+        caller = Caller(request.state.tenant, self._targets(request.headers))
 
         def prepare() -> tuple[Sequence[Job], Sequence[Sequence[int]]]:
             jobs = body.jobs(self.processor, caller)
             return jobs, self.processor.tokenize_all(jobs)
 
-        jobs, prompts = await self.work(connection, size_bytes, prepare)
+        jobs, prompts = await self.work(request, len(content), prepare)
         choices = list(map(Choice, count(), jobs, prompts))
         exchange = Exchange(choices, lambda delta: self._conclude(exchange, delta, arrival_s))
         salted = bool(body.cache_salt)
@@ -114,7 +109,7 @@ class Service:
         except asyncio.CancelledError:
             exchange.cancel()
             raise
-        return exchange
+        return body, exchange
 
     def _targets(self, headers: Headers) -> Targets:
         usual = self.runtime.targets
@@ -155,14 +150,6 @@ class Service:
             return None
         scope = (job.partition, None if shared else job.cache_key)
         return self._misses.explain(scope, job.prompt, choice.summary, arrival_s)
-
-
-async def _hang_up(connection: HTTPConnection) -> None:
-    """A WebSocket has its own reader, which cancels whatever waits for this."""
-    if isinstance(connection, Request):
-        await until_disconnect(connection.receive)
-    else:
-        await asyncio.Future()
 
 
 def _header_s(headers: Headers, name: str, default_s: float) -> float:
