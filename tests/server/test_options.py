@@ -16,12 +16,13 @@ NEUTRAL_AND_NOT = {
     "typical_p": (1.0, 0),
     "mirostat": (0, 2),
     "top_n_sigma": (-1, 1.5),
-    "length_penalty": (1, 2),
+    "adaptive_target": (-0.01, 0.5),
+    "truncate_prompt_tokens": (-1, 100),
     "skip_special_tokens": (True, False),
     "include_stop_str_in_output": (False, True),
     "prompt_logprobs": (None, 0),
-    "verbosity": ("medium", "low"),
-    "options": ({}, {"temperature": 0}),
+    "options": ({"num_ctx": 8192, "mirostat": 0}, {"num_predict": 5}),
+    "extra_body": ({"user": "Ada"}, {"temperature": 0}),
     "format": ("", "json"),
     "json_schema": (None, {}),
     "regex": ("", "a+"),
@@ -45,6 +46,26 @@ def test_another_servers_option_passes_only_while_it_changes_nothing(path, name)
     assert parsed(path, **{name: neutral}, user="Ada", keep_alive="5m") == parsed(path)
     with pytest.raises(InvalidRequest, match=f"{name} is not supported"):
         parsed(path, **{name: other})
+
+
+@pytest.mark.parametrize(
+    ("path", "sent", "meant"),
+    [
+        (CHAT, {"verbosity": "low", "add_special_tokens": True, "length_penalty": 2}, {}),
+        (CHAT, {"n": 2, "best_of": 2}, {"n": 2}),
+        (CHAT, {"do_sample": False}, {"temperature": 0}),
+        (CHAT, {"thinking": False}, {"enable_thinking": False}),
+        (CHAT, {"reasoning": True}, {"enable_thinking": True}),
+        (CHAT, {"max_tokens": 5, "n_predict": -1}, {"max_tokens": 5}),
+        (CHAT, {"stop": ".", "stop_sequences": []}, {"stop": "."}),
+        (CHAT, {"max_tokens": -1, "n_predict": 5}, {"max_tokens": 5}),
+        (CHAT, {"top_k": 5, "extra_body": {"top_k": 5}}, {"top_k": 5}),
+        (TEXT, {"raw": True, "truncate": True, "add_special_tokens": True}, {}),
+        (MESSAGES, {"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, {}),
+    ],
+)
+def test_what_clients_send_by_habit_is_understood(path, sent, meant):
+    assert parsed(path, **sent).model_dump() == parsed(path, **meant).model_dump()
 
 
 @pytest.mark.parametrize(

@@ -78,11 +78,6 @@ BAD_IN_ONE = [
     (MESSAGES, {"tools": [BASH], "tool_choice": {"type": "any"}}, "asks for bash_20250124"),
     (MESSAGES, {"tools": [BASH], "tool_choice": {"type": "tool", "name": "bash"}}, "for bash_2025"),
     (MESSAGES, {"messages": user([PDF])}, "'base64' is not supported"),
-    (
-        MESSAGES,
-        {"context_management": {"edits": [{"type": "compact"}]}},
-        "context_management.edits.0",
-    ),
     ("/tokenize", {"prompt": "and messages"}, "either prompt or messages"),
     ("/detokenize", {"tokens": [49152]}, "the token 49152"),
 ]

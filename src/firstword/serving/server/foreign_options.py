@@ -18,6 +18,8 @@ _SYNONYMS = (
     "enable_thinking think",
     "chat_template_kwargs chat_template_args",
 )
+_UNSET: tuple[Any, ...] = (-1, "", [], {})  # Such a value gives way to that of another name.
+_WRAPPERS = ("options", "sampling_params", "extra_body")
 
 
 def _refused(advice: str, names: str = "", **neutral: tuple[Any, ...]) -> dict[str, Any]:
@@ -41,26 +43,27 @@ _REFUSED: Mapping[str, tuple[str, tuple[Any, ...]]] = {
         "mirostat mirostat_mode dynatemp_range dry_multiplier xtc_probability top_a epsilon_cutoff "
         "eta_cutoff smoothing_factor no_repeat_ngram_size penalty_alpha logits_processors "
         "custom_logit_processor custom_params vllm_xargs repetition_detection token_healing",
-        **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "tfs", "length_penalty"), (1,)),
-        **dict.fromkeys(("top_n_sigma", "adaptive_target"), (-1, 0)),
-        do_sample=(True,),
+        **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "tfs"), (1,)),
+        **dict.fromkeys(("top_n_sigma", "adaptive_target"), (-1, -0.01, 0)),
     ),
     **_refused("Use n.", "use_beam_search", num_beams=(1,)),
     **_refused("Send a request for each reply.", n=(1,)),
-    **_refused("Use n and logprobs.", best_of=(1,)),
+    **_refused("Use n and logprobs.", best_of=(0, 1)),
     **_refused(
         "Use logprobs, on /v1/chat/completions or /v1/completions.",
         "logprobs top_logprobs n_probs post_sampling_probs return_logprob logprob_token_ids",
     ),
     **_refused("Use echo and logprobs, on /v1/completions.", prompt_logprobs=(None,)),
-    **_refused("Use /v1/completions.", "echo suffix raw input_prefix input_suffix input_extra"),
+    **_refused("Use /v1/completions.", "echo suffix raw"),
+    **_refused(
+        "Use prompt and suffix, on /v1/completions.", "input_prefix input_suffix input_extra"
+    ),
     **_refused("Use /v1/chat/completions.", "tools", response_format=({"type": "text"},)),
     **_refused("Use /tokenize.", "return_token_ids return_tokens_as_token_ids return_tokens"),
-    **_refused("Shorten the prompt.", "truncate_prompt_tokens truncate"),
+    # True and -1 cut to the context: nothing of a prompt that fits, and any other is refused.
+    **_refused("Shorten the prompt.", truncate=(False, True), truncate_prompt_tokens=(0, -1)),
     **_refused("Put it in the messages.", "system documents images safe_prompt"),
-    **_refused(
-        "The model's own template makes the prompt.", "chat_template template add_special_tokens"
-    ),
+    **_refused("The model's own template makes the prompt.", "chat_template template"),
     **_refused(
         "Use stop, which is left out of the text.",
         "include_stop_str_in_output no_stop_trim stop_regex n_indent",
@@ -73,8 +76,6 @@ _REFUSED: Mapping[str, tuple[str, tuple[Any, ...]]] = {
         reasoning_format=("auto", "deepseek", "parsed"),
     ),
     **_refused("Control tokens are left out of the text.", skip_special_tokens=(True,)),
-    **_refused("Ask for it in the system prompt.", verbosity=("medium",)),
-    **_refused("Put each of them in the body itself.", "options sampling_params extra_body"),
     **_refused("Merge the adapter into the model.", "lora lora_path lora_request"),
     **_refused(
         "Leave it out.",
@@ -87,13 +88,18 @@ _REFUSED: Mapping[str, tuple[str, tuple[Any, ...]]] = {
 def in_own_terms(given: Json, fields: Mapping[str, object]) -> Json:
     """Renames options to the request's `fields`. Raises InvalidRequest for those that it lacks."""
     given = {name: value for name, value in given.items() if value is not None}
-    for names in map(str.split, _SYNONYMS):
-        own = next((name for name in names if name in fields), None)
-        for name in names:
-            if own and name not in fields and name in given:
-                value = given.pop(name)
-                if given.setdefault(own, value) != value:
-                    raise InvalidRequest(f"{name} and {own} differ. Send one.", param=name)
+    for name in _WRAPPERS:
+        if isinstance(inner := given.get(name), dict):
+            asked = in_own_terms(inner, fields)
+            if missed := [key for key in asked if key in fields and asked[key] != given.get(key)]:
+                raise _unsupported(name, f"Put {missed[0]} in the body itself.")
+    _rename(given, fields)
+    if given.get("do_sample") is False:
+        given["temperature"] = 0
+    if "best_of" not in fields and given.get("best_of") == given.get("n"):
+        given.pop("best_of", None)
+    if "suffix" in fields:  # A completion's prompt is always raw.
+        given.pop("raw", None)
     for name in sorted(given.keys() & _REFUSED.keys() - fields.keys()):
         advice, neutral = _REFUSED[name]
         if given[name] not in neutral:
@@ -102,6 +108,21 @@ def in_own_terms(given: Json, fields: Mapping[str, object]) -> Json:
     if penalized and given.get("repeat_last_n", -1) != -1:
         raise _unsupported("repeat_last_n", "The penalty covers all tokens so far, as with -1.")
     return given
+
+
+def _rename(given: Json, fields: Mapping[str, object]) -> None:
+    for name in ("thinking", "reasoning"):
+        if isinstance(given.get(name), bool):
+            given.setdefault("enable_thinking", given.pop(name))
+    for names in map(str.split, _SYNONYMS):
+        own = next((name for name in names if name in fields), None)
+        for name in names:
+            if own and name not in fields and name in given:
+                value = given.pop(name)
+                if own not in given or (given[own] in _UNSET and value not in _UNSET):
+                    given[own] = value
+                elif value not in (given[own], *_UNSET):
+                    raise InvalidRequest(f"{name} and {own} differ. Send one.", param=name)
 
 
 def _unsupported(name: str, advice: str) -> InvalidRequest:

@@ -110,17 +110,6 @@ class ShownThinking(Thinking):
     display: str = Field("summarized", description='"omitted" leaves a thinking block empty.')
 
 
-class ContextEdit(Body):
-    """Only the one that keeps everything."""
-
-    type: Literal["clear_thinking_20251015"]
-    keep: Literal["all"] | dict[Literal["type"], Literal["all"]]
-
-
-class ContextManagement(Body):
-    edits: Items[ContextEdit] = Field([])
-
-
 class OutputFormat(Body):
     type: Literal["json_schema"]
     definition: Json = Field(alias="schema")
@@ -150,7 +139,6 @@ class CountRequest(Body):
     tools: Annotated[Items[_Tool], Field(max_length=limits.TOOLS)] = Field([])
     thinking: ShownThinking | None = None
     enable_thinking: bool | None = None
-    context_management: ContextManagement | None = None
     output_config: OutputConfig | None = None
     chat_template_kwargs: Json | None = None
 
