@@ -1,7 +1,7 @@
 """Turns a job into tokens and a request, and refuses one that the model cannot run."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -98,12 +98,19 @@ class Processor:
         start = ReasoningState.at_start(layout)
         return ReasoningBudget(tokens, start, self._reasoning_masks, grammar)
 
+    def check_jobs(self, jobs: Sequence[Job], prompts: Sequence[Sequence[int]]) -> None:
+        """Refuses tokens that the model lacks. What choices share is checked once."""
+        for param, lists in (
+            ("prompt", prompts),
+            ("logit_bias", [job.sampling.bias for job in jobs]),
+            ("stop_token_ids", [job.stop_tokens for job in jobs]),
+        ):
+            for tokens in {id(tokens): tokens for tokens in lists}.values():
+                self.check_tokens(tokens, param)
+
     def request(
         self, job: Job, tokens: Sequence[int], arrival_s: float, constraint: Constraint | None
     ) -> Request:
-        self.check_tokens(tokens, "prompt")
-        self.check_tokens(list(job.sampling.bias), "logit_bias")
-        self.check_tokens(list(job.stop_tokens), "stop_token_ids")
         room = self._room_after(tokens, needed=0 if job.max_tokens == 0 else 1)
         return Request(
             prompt=tokens,
@@ -126,7 +133,7 @@ class Processor:
         shown = self.markers if layout.needs_grammar or layout.reasoning else frozenset()
         return Detokenizer(self.vocabulary, starts_text=starts_text, shown=shown)
 
-    def check_tokens(self, tokens: Sequence[int], param: str) -> None:
+    def check_tokens(self, tokens: Collection[int], param: str) -> None:
         size = self.checkpoint.architecture.vocabulary_size
         for extreme in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= extreme < size:

@@ -51,6 +51,7 @@ class Runtime:
         Raises InvalidRequest or EngineStopped. Later faults reach `admitted` and the listener.
         """
         processor, pool, first = self.processor, self.driver.grammars, jobs[0]
+        processor.check_jobs(jobs, prompts)
         layout = processor.layout(first, prompts[0])
         constrained = layout.needs_grammar and first.max_tokens != 0
         requests, outputs = [], []

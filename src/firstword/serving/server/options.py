@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any
 
 from pydantic import Field, model_validator
@@ -84,6 +85,11 @@ class GenerationOptions(Body):
     def reasoning_budget(self) -> int | None:
         return if_limited(self.thinking_token_budget)
 
+    @cached_property
+    def _bias(self) -> dict[int, float]:
+        """One for all choices."""
+        return {int(token): bias for token, bias in (self.logit_bias or {}).items()}
+
     def job(
         self,
         processor: Processor,
@@ -103,7 +109,7 @@ class GenerationOptions(Body):
             min_p=self.min_p,
             seed=None if self.seed == -1 else self.seed,
             choice=choice,
-            bias={int(token): bias for token, bias in (self.logit_bias or {}).items()},
+            bias=self._bias,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             repetition_penalty=self.repetition_penalty,
