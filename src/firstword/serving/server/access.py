@@ -15,6 +15,7 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from firstword.errors import FirstwordError
+from firstword.serving.server.open_bodies import limit_open_bodies
 from firstword.serving.server.routes import ROUTES, refuse
 
 ANY = "*"
@@ -47,7 +48,7 @@ class Access:
 
     def guard(self, app: ASGIApp) -> ASGIApp:
         """A browser's preflight has no key, and it may read a 401: so CORS comes before keys."""
-        app = _after(self._identify, app)
+        app = _after(self._identify, limit_open_bodies(app))
         if self.origins:
             app = CORSMiddleware(
                 app,

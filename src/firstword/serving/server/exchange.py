@@ -6,9 +6,11 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
+from firstword.errors import InvalidRequest
 from firstword.serving.engine.job import Delta, Job, ReplySummary
 from firstword.serving.scheduling.step import Sample
 from firstword.serving.scheduling.task import Finish
+from firstword.serving.server import limits
 from firstword.serving.server.bodies import Json
 from firstword.serving.server.cache_misses import Miss
 from firstword.serving.text.chat import Conversation
@@ -31,6 +33,8 @@ class Choice:
     job: Job
     prompt_tokens: Sequence[int]
     parts: Parts = field(default_factory=Parts)
+    output_tokens: int = 0
+    # Only if log-probabilities are wanted, and only those that are still to be written.
     samples: list[Sample] = field(default_factory=list)
     scores: list[Sample] = field(default_factory=list)
     cached_tokens: int = 0
@@ -53,9 +57,16 @@ class Choice:
         if delta.summary and not delta.summary.finish:
             raise Disconnected
         self.parts += (piece.part for piece in delta.pieces if piece.opens)
-        self.samples += delta.samples
-        self.scores += delta.scores
+        self.output_tokens += len(delta.samples)
+        if self.job.sampling.top_logprobs is not None:
+            self.samples += delta.samples
+            self.scores += delta.scores
         self.cached_tokens, self.summary = delta.cached_tokens, delta.summary
+
+    def logprobs_in(self, holder: "Delta | Choice") -> int:
+        """With the alternatives."""
+        top = self.job.sampling.top_logprobs
+        return 0 if top is None else (len(holder.samples) + len(holder.scores)) * (1 + top)
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +85,7 @@ class Exchange:
         self.find_miss: Callable[[], Miss | None] = lambda: None
         self._when_ended = when_ended
         self._unfinished = len(choices)
+        self._held_logprobs, self._overflowed = 0, False
         self._spoken = False  # Only the engine's thread looks at this.
         self._loop = asyncio.get_running_loop()
         self._deltas: asyncio.Queue[Delta] = asyncio.Queue()
@@ -91,24 +103,24 @@ class Exchange:
                 self._pause_for_writing()
 
     async def pieces(self) -> AsyncIterator[tuple[Choice, Sequence[Piece]]]:
-        """What each step adds that can be sent. Raises Disconnected or a FirstwordError."""
-        while self._unfinished:
-            delta = await self._deltas.get()
-            (choice := self.choices[delta.index]).add(delta)
-            self._unfinished -= delta.summary is not None
+        """What each step adds that can be sent. Raises Disconnected or a FirstwordError.
+
+        A choice's samples and scores must be written before the next is asked for.
+        """
+        async for choice, delta in self._added():
             if delta.pieces or delta.summary:
                 yield choice, delta.pieces
-            if not self._deltas.empty():  # Or no other request would get a turn.
-                await asyncio.sleep(0)
+                self._held_logprobs -= choice.logprobs_in(choice)
+                choice.samples, choice.scores = [], []
 
     async def finish(self) -> None:
-        async for _ in self.pieces():
+        async for _ in self._added():
             pass
 
     def size_tokens(self) -> int:
         """The most that a whole reply spells out, with alternatives and echoed prompts."""
-        return sum(
-            (len(c.samples) + len(c.scores)) * (1 + (c.job.sampling.top_logprobs or 0))
+        return self._held_logprobs + sum(
+            c.output_tokens
             + (0 if isinstance(c.job.prompt, Conversation) else len(c.prompt_tokens))
             for c in self.choices
         )
@@ -119,7 +131,7 @@ class Exchange:
         return TokenUsage(
             prompt=sum(len(choice.prompt_tokens) for choice in firsts),
             cached=sum(choice.cached_tokens for choice in firsts),
-            output=sum(len(choice.samples) for choice in self.choices),
+            output=sum(choice.output_tokens for choice in self.choices),
             reasoning=sum(c.summary.reasoning_tokens for c in self.choices if c.summary),
         )
 
@@ -129,10 +141,37 @@ class Exchange:
         assert summary is not None
         return asdict(summary.timings) | {"cache_miss": asdict(miss) if miss else None}
 
+    async def _added(self) -> AsyncIterator[tuple[Choice, Delta]]:
+        while self._unfinished:
+            delta = await self._deltas.get()
+            (choice := self.choices[delta.index]).add(delta)
+            self._unfinished -= delta.summary is not None
+            yield choice, delta
+            if not self._deltas.empty():  # Or no other request would get a turn.
+                await asyncio.sleep(0)
+
     def _arrive(self, delta: Delta) -> None:
-        self._deltas.put_nowait(delta)
+        if not self._overflowed:
+            self._held_logprobs += self.choices[delta.index].logprobs_in(delta)
+            error = self._past_limit()
+            self._deltas.put_nowait(Delta(index=delta.index, error=error) if error else delta)
+            if error:
+                self._overflowed = True
+                self.cancel()
         if delta.summary or delta.error:
             self._loop.call_soon(self._when_ended, delta)
+
+    def _past_limit(self) -> InvalidRequest | None:
+        if self._held_logprobs > limits.HELD_LOGPROBS:
+            return InvalidRequest(
+                f"The reply is past the limit of {limits.HELD_LOGPROBS:,} log-probabilities that "
+                "wait to be sent. Ask for fewer, or stream it."
+            )
+        if self._deltas.qsize() >= limits.UNREAD_CHUNKS:
+            return InvalidRequest(
+                f"The stream is past the limit of {limits.UNREAD_CHUNKS:,} unread chunks."
+            )
+        return None
 
     def _pause_for_writing(self) -> None:
         """The delta arrives in one turn of the event loop, and is written in the next."""

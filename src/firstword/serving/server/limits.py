@@ -11,3 +11,6 @@ STOPS = 256
 STOP_CHARACTERS = 1_024
 BIASED_TOKENS = 4_096
 KEY_CHARACTERS = 1_024
+HELD_LOGPROBS = 1_000_000  # Of one request, with the alternatives. Each takes about 130 bytes.
+UNREAD_CHUNKS = 200_000  # Of one stream. Each takes about 500 bytes.
+OPEN_BODIES_BYTES = 128 * 2**20  # Of one key's unanswered requests.

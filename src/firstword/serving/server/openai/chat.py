@@ -130,7 +130,6 @@ class _ChatWriter:
         self._choice, self._vocabulary, self._custom_names = choice, vocabulary, custom_names
         self._input: CustomInput | None = None  # Of the latest call, if its tool is a custom one.
         self._introduced = False
-        self._sent_samples = 0
 
     def whole(self) -> Json:
         parts = self._choice.parts
@@ -174,17 +173,14 @@ class _ChatWriter:
         return {"id": part.call_id, "type": "function", "function": function}
 
     def _logprobs(self) -> Json | None:
-        """Of the tokens since it was last asked."""
         if self._choice.job.sampling.top_logprobs is None:
             return None
-        samples = self._choice.samples[self._sent_samples :]
-        self._sent_samples += len(samples)
         entry = self._logprob
         return {
-            "content": [
+            "content": (  # Built as it is serialized.
                 entry(s.token, s.logprob) | {"top_logprobs": [entry(*t) for t in s.top_logprobs]}
-                for s in samples
-            ]
+                for s in self._choice.samples
+            )
         }
 
     def _logprob(self, token: int, logprob: float) -> Json:

@@ -132,7 +132,7 @@ class _CompletionWriter:
     def __init__(self, choice: Choice, vocabulary: Vocabulary, echo: _Echo | None) -> None:
         self._choice, self._vocabulary, self._owed_echo = choice, vocabulary, echo
         self._detokenizer = Detokenizer(vocabulary, starts_text=False)
-        self._sent_samples = self._offset = 0
+        self._offset = 0
 
     def whole(self) -> Json:
         return self._write(self._choice.parts.text_of(Kind.TEXT))
@@ -148,11 +148,10 @@ class _CompletionWriter:
             return {"text": text, "logprobs": None}
         offsets = [*echo.offsets] if echo else []
         samples: list[Sample | None] = [None, *choice.scores] if echo else []
-        for sample in choice.samples[self._sent_samples :]:
+        for sample in choice.samples:
             samples.append(sample)
             offsets.append(self._offset)
             self._offset += len(self._detokenizer.add(sample.token))
-        self._sent_samples = len(choice.samples)
         return {"text": text, "logprobs": self._logprobs(samples) | {"text_offset": offsets}}
 
     def _logprobs(self, samples: Sequence[Sample | None]) -> Json:
