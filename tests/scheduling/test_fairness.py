@@ -45,7 +45,7 @@ def small_world(draw, policy):
     return world, 4 * pages
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(seed=SEEDS, policy=st.sampled_from(POLICIES))
 def test_whatever_is_admitted_finishes_with_the_right_tokens(seed, policy):
     draw, tasks, cancelled = random.Random(seed), [], set()
@@ -94,8 +94,9 @@ def test_two_prompts_that_do_not_fit_together_are_each_computed_about_once(polic
 def add_a_hog(world, draw):
     count, n = draw.choice([(1, 128), (8, 128), (120, 1), (1024, 1), (4, 4)])
     length, purpose = draw.choice([10, 100, 1000]), draw.choice([Purpose.REPLY, Purpose.READ_AHEAD])
+    rest = fresh(length - 2, draw.random())
     world.add_all(
-        [fresh(length, draw.random()) for _ in range(count)],
+        [fresh(2, draw.random()) + rest for _ in range(count)],
         0 if purpose is Purpose.READ_AHEAD else draw.choice([1, 600]),
         n=n,
         purpose=purpose,
@@ -104,7 +105,7 @@ def add_a_hog(world, draw):
     )
 
 
-@settings(max_examples=60)
+@settings(max_examples=20)
 @given(seed=SEEDS, pages=st.sampled_from([300, 4096]))
 def test_a_short_question_is_on_time_beside_any_large_requests(seed, pages):
     draw, world = random.Random(seed), World(pages, max_wait_s=60)

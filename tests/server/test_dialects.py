@@ -93,7 +93,8 @@ def test_a_stream_that_waits_gets_comments_and_no_event_before_its_first_token(s
 
 
 def test_overload_is_a_429_in_every_dialect(start_server):
-    with start_server("--max-wait", "1ms", "--policy", "fcfs") as server, connect(server) as first:
+    flags = ("--max-wait", "1ms", "--policy", "fcfs", "--max-num-batched-tokens", 32)
+    with start_server(*flags) as server, connect(server) as first:
         send(first, TEXT, body_for(TEXT, prose(7000, "first")))
         wait_until(lambda: metric(server, "num_requests_waiting"))
         for path in DIALECTS:
