@@ -33,8 +33,13 @@ def speed_on(hardware: Hardware, shape: ModelShape, settings: Settings) -> Speed
     )
     weights_bytes = round(shape.parameters * hardware.weight_bytes)
     room_bytes = MEMORY_SHARE * hardware.memory_bytes - weights_bytes
-    cache_bytes = min(room_bytes, settings.cache_bytes or room_bytes)
-    if (pages := int(cache_bytes / shape.kv_bytes(1) / _PAGE_TOKENS)) < 1:
+    page_bytes, asked_bytes = _PAGE_TOKENS * shape.kv_bytes(1), settings.cache_bytes
+    if asked_bytes is not None and asked_bytes < page_bytes:
+        raise FirstwordError(
+            f"--cache-memory is {format_size(asked_bytes)}, and {_PAGE_TOKENS} tokens need "
+            f"{format_size(round(page_bytes))}. Raise it."
+        )
+    if (pages := int(min(room_bytes, asked_bytes or room_bytes) / page_bytes)) < 1:
         raise FirstwordError(
             f"Weights of {format_size(weights_bytes)} leave no room for a cache on "
             f"{hardware.title}. Raise --devices, or lower --precision."
