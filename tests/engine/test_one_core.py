@@ -13,6 +13,7 @@ from firstword.serving.engine.driver import Driver, Submission
 from firstword.serving.engine.output import OutputProcessor
 from firstword.serving.scheduling.cost import StepShape
 from firstword.serving.scheduling.request import Request
+from firstword.serving.scheduling.step import Paused
 from firstword.serving.text.detokenizer import Detokenizer
 from firstword.serving.text.layout import Layout
 from firstword.serving.text.parser import ReplyParser
@@ -92,13 +93,28 @@ class VirtualTime(Driver):
 
     def run(self, step):
         shape = StepShape.of(step.segments)
-        end_s = step.planned_s + (self.machine.steps.seconds(shape) if shape.tokens else 0.0)
+        step_s = self.machine.steps.seconds(shape) if shape.tokens else 0.0
+        if step.pausable and (paused := self.run_all_but_the_last_layer(step, step_s)):
+            return paused
+        end_s = step.planned_s + step_s
         while self.arrivals and self.arrivals[0].arrival_s <= end_s:
             self.arrive()
             if step.abandonable and self.interrupted:
                 return None
         self.now_s = end_s
         return replica.simulated_result(step)
+
+    def run_all_but_the_last_layer(self, step, step_s):
+        (segment,), layers = step.segments, self.machine.pausable_layers
+        skipped = segment.resumes.layers_done if segment.resumes else 0
+        for done in range(skipped + 1, layers):
+            end_s = step.planned_s + (done - skipped) * (step_s / (layers - skipped))
+            while self.arrivals and self.arrivals[0].arrival_s <= end_s:
+                self.arrive()
+            if self.interrupted:
+                self.now_s = end_s
+                return Paused(segment.start, segment.start + len(segment.tokens), done)
+        return None
 
     def arrive(self):
         request = self.arrivals.popleft()
@@ -121,12 +137,16 @@ class VirtualTime(Driver):
         super()._sleep()
 
 
-@pytest.mark.parametrize("accepted_share", [0.0, 0.4])
+@pytest.mark.parametrize(("accepted_share", "layers"), [(0.0, 0), (0.0, 12), (0.4, 12)])
 @pytest.mark.parametrize("seed", range(3))
-def test_the_driver_and_the_simulator_make_the_same_steps(seed, accepted_share, monkeypatch):
+def test_the_driver_and_the_simulator_make_the_same_steps(
+    seed, accepted_share, layers, monkeypatch
+):
     monkeypatch.setattr(replica, "_LEAST_SKIPPED_STEPS", 10**9)  # Every step is to be compared.
     speculation = DraftProfile(accepted_share=accepted_share, hit_chance=0.8, drafting_s=1e-4)
-    machine = speed(pages=80, host=Host(step_s=0, stream_s=0), guessing=speculation)
+    machine = speed(
+        pages=80, host=Host(step_s=0, stream_s=0), guessing=speculation, pausable_layers=layers
+    )
     requests = list(trace(seed))
     driver = VirtualTime(machine, requests)
     assert driver.done.wait(120)
@@ -136,4 +156,5 @@ def test_the_driver_and_the_simulator_make_the_same_steps(seed, accepted_share, 
     assert (driver.steps, driver.refused) == (steps, refused)
     assert refused and driver.stats.preemptions
     assert any(step.abandonable for step, _ in steps)
+    assert any(s.resumes for step, _ in steps for s in step.segments) == bool(layers)
     assert any(s.drafts for step, _ in steps for s in step.segments) == bool(accepted_share)

@@ -16,13 +16,17 @@ def fresh(length, seed):
 @given(
     seed=st.integers(0, 2**32),
     pages=st.integers(10, 24),
-    policy=st.sampled_from(["deadline", "fcfs", "hrrn"]),
+    policy=st.sampled_from(["deadline", "pausing", "pausing", "fcfs", "hrrn"]),
     chunk=st.integers(1, 24),
     seats=st.integers(1, 6),
 )
 def test_no_page_is_lost_or_misread_whatever_arrives_and_leaves(seed, pages, policy, chunk, seats):
     draw = random.Random(seed)
-    world = World(pages, 4, policy, max_num_batched_tokens=chunk, max_num_seqs=seats)
+    limits = {"max_num_batched_tokens": chunk, "max_num_seqs": seats}
+    if pauses := policy == "pausing":  # Ordinary steps are of a few tokens, and often none decodes.
+        world = World(pages, 4, slowness=10, pauses=True, step_s=1e-3, **limits)
+    else:
+        world = World(pages, 4, policy, **limits)
     world.add([0, 1, 2, 0, 1], 0, purpose=Purpose.PIN)
     world.run()
     tasks, cancelled = [], set()
@@ -34,17 +38,22 @@ def test_no_page_is_lost_or_misread_whatever_arrives_and_leaves(seed, pages, pol
     for _ in range(60):
         if draw.random() < 0.4:
             start = draw.choice([[0, 1, 2, 0, 1], *(task.tokens for task in tasks)])
-            prompt = start[: draw.randint(0, 18)] + draw.choices(range(3), k=draw.randint(1, 5))
+            own = draw.choices(range(3), k=draw.randint(1, 15 if pauses else 5))
+            prompt = start[: draw.randint(0, 23 - len(own))] + own
             purpose = draw.choice([Purpose.REPLY] * 3 + [Purpose.SCORE, Purpose.READ_AHEAD])
+            longest = draw.choice([1, 1, 9]) if pauses else 9
             length = (
-                0 if purpose is Purpose.READ_AHEAD else draw.randint(purpose is Purpose.REPLY, 9)
+                0
+                if purpose is Purpose.READ_AHEAD
+                else draw.randint(purpose is Purpose.REPLY, longest)
             )
             options = {"partition": draw.choice("aab"), "priority": draw.choice([0, 0, -1])}
             tasks.append(world.add(prompt, length, purpose=purpose, **options))
         if world.scheduler.tasks and draw.random() < 0.1:
             cancelled.add(victim := draw.choice(list(world.scheduler.tasks.values())))
             world.scheduler.remove(victim)
-        world.step(drafts, abandon=draw.random() < 0.3)
+        world.now_s += 3 * pauses * (draw.random() < 0.5)  # Past the caution after a cancellation.
+        world.step(drafts, abandon=draw.random() < 0.3, pause_after=draw.randint(1, 6))
         world.check_pages()
     world.run()
 

@@ -7,8 +7,10 @@ from firstword.serving.scheduling.cost import CostModel, StepShape
 from firstword.serving.scheduling.request import Request
 from firstword.serving.scheduling.sampling import Sampling
 from firstword.serving.scheduling.scheduler import Scheduler
-from firstword.serving.scheduling.step import Sample, StepResult
+from firstword.serving.scheduling.step import Paused, Sample, StepResult
 from firstword.settings import Settings
+
+LAYERS = 10
 
 
 def cost_model(slowness=1.0):
@@ -40,10 +42,12 @@ def descendants(node):
 
 
 class World:
-    def __init__(self, pages=4096, page_tokens=16, policy="deadline", slowness=1.0, **settings):
+    def __init__(
+        self, pages=4096, page_tokens=16, policy="deadline", slowness=1.0, pauses=False, **settings
+    ):
         self.cache = PrefixCache(pages, page_tokens)
         self.scheduler = Scheduler(
-            self.cache, cost_model(slowness), Settings(policy=policy, **settings)
+            self.cache, cost_model(slowness), Settings(policy=policy, **settings), LAYERS * pauses
         )
         self.true_cost = cost_model(slowness)
         self.checks_pages = True  # Every position of every step, which is slow for long prompts.
@@ -67,14 +71,19 @@ class World:
         ]
         return self.scheduler.add(requests, self.now_s)
 
-    def step(self, drafts=None, abandon=False):
-        """`drafts` maps a task to its draft tokens. Returns the step, if there was one."""
+    def step(self, drafts=None, abandon=False, pause_after=LAYERS):
+        """Returns the step, if there was one.
+
+        `drafts` maps a task to its draft tokens. A pausable step runs `pause_after` layers at most.
+        """
         if (step := self.scheduler.plan(self.now_s)) is None:
             return None
         if drafts:
             step = self._with_drafts(step, drafts)
         for copy in step.copies:
             self._pages[copy.destination] = self._pages[copy.source].copy()
+        if step.pausable and self._pause(step, pause_after):
+            return step
         result = StepResult([self._run(segment, step) for segment in step.segments])
         self.now_s += self.true_cost.seconds(StepShape.of(step.segments))
         if not (abandon and step.abandonable):
@@ -115,24 +124,47 @@ class World:
                 fitting[task.id] = tokens[: self.scheduler.make_room(task, len(tokens))]
         return self.scheduler.speculate(step, fitting, self.now_s)
 
-    def _run(self, segment, step):
-        """A slot holds who wrote it, its token, and a hash of the prefix that it came after."""
+    def _pause(self, step, layers):
+        (segment,) = step.segments
+        resumes, count = segment.resumes, len(segment.tokens)
+        assert not step.abandonable
+        assert not resumes or segment.start + count == resumes.end
+        if (done := layers + (resumes.layers_done if resumes else 0)) >= LAYERS:
+            return False
+        self._run(segment, step, done)
+        shape = StepShape().plus(segment.start, count, share=layers / LAYERS)
+        self.now_s += self.true_cost.seconds(shape)
+        paused = Paused(segment.start, segment.start + count, done, residuals=segment)
+        self.scheduler.pause(step, paused, self.now_s)
+        return True
+
+    def _run(self, segment, step, layers=LAYERS):
+        """A slot holds who wrote it, a hash of its token and prefix, and how many layers it has."""
         if not self.checks_pages:
             return [Sample(0)] * len(segment.draws)
         task, size = self.scheduler.tasks[segment.task_id], self.cache.page_tokens
         tokens = [*task.tokens[: segment.start], *segment.tokens]
         others = {p for s in step.segments if s is not segment for p in s.pages[s.start // size :]}
         assert not others & set(segment.pages), "a page that is being written is shared"
-        prefix_hash = 0
+        prefix_hash, skipped = 0, 0
+        if resumes := segment.resumes:
+            earlier, skipped = resumes.residuals, resumes.layers_done
+            assert earlier.task_id == task.id
+            assert resumes.start <= segment.start < len(tokens) <= resumes.end
+            unfinished = slice(segment.start // size, len(earlier.pages))
+            assert segment.pages[unfinished] == earlier.pages[unfinished], "resumed in other pages"
         for position, token in enumerate(tokens):
             prefix_hash = hash((prefix_hash, token))
             page = self._pages[segment.pages[position // size]]
             if position >= segment.start:
-                page[position % size] = (task.page_table.partition, prefix_hash)
-            partition, stored = page[position % size]
+                if resumes:
+                    assert page[position % size][1:] == (prefix_hash, skipped), "a stale pause"
+                page[position % size] = (task.page_table.partition, prefix_hash, layers)
+            partition, stored, stored_layers = page[position % size]
+            assert stored_layers >= layers, "read a page that lacks a layer"
             assert stored == prefix_hash, "read another prefix's page"
             assert partition in (None, task.page_table.partition), "read another partition's page"
-        self.tokens_computed += len(segment.tokens)
+        self.tokens_computed += len(segment.tokens) * (layers - skipped) / LAYERS
         positions = range(len(tokens) - len(segment.draws) + 1, len(tokens) + 1)
         assert [draw.position for draw in segment.draws] == list(positions)
         return [

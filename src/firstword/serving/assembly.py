@@ -77,7 +77,7 @@ def build_runtime(settings: Settings, report: Report = lambda _: None) -> Runtim
         drafter = SmallModelDrafter(drafting, calibrate(drafting), tokens)
         drafters = [LookupDrafter(rival=drafter.rate), drafter]
     cache = PrefixCache(backend.pages, backend.page_tokens)
-    core = EngineCore(settings, cache, calibrate(backend), drafters)
+    core = EngineCore(settings, cache, calibrate(backend), drafters, backend.pausable_layers)
     processor = Processor(
         checkpoint=model.checkpoint,
         vocabulary=model.vocabulary,

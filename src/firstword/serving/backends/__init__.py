@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from firstword.serving.scheduling.step import Step, StepResult
+from firstword.serving.scheduling.step import Paused, Step, StepResult
 
 
 class Backend(Protocol):
@@ -13,12 +13,16 @@ class Backend(Protocol):
     page_bytes: int
     description: str  # For people: the precision, the instruction set and so on.
     fingerprint: str  # Backends with the same one write the same bytes for the same tokens.
+    pausable_layers: int  # The model's layers, or 0 if its steps cannot pause between them.
 
-    def run(self, step: Step) -> StepResult | None:
-        """None if the step was abandoned. Its pages then hold nothing new but the copies."""
+    def run(self, step: Step) -> StepResult | Paused | None:
+        """None if the step was abandoned. Its pages then hold nothing new but the copies.
+
+        A step that pauses has passed one layer at least, and has one at least to go.
+        """
 
     def set_interrupt(self, interrupt: bool) -> None:
-        """While this is set, abandonable steps end early. Any thread may call it."""
+        """While this is set, abandonable and pausable steps end early. Any thread may call it."""
 
     def export_page(self, page: int) -> bytes:
         """Any thread may call it, also during a step. If that writes the page, the copy is torn."""

@@ -11,7 +11,7 @@ from firstword.serving.scheduling.cost import CostModel
 from firstword.serving.scheduling.request import Request
 from firstword.serving.scheduling.routing import backlog_s
 from firstword.serving.scheduling.scheduler import Progress, Scheduler
-from firstword.serving.scheduling.step import Step, StepResult
+from firstword.serving.scheduling.step import Paused, Step, StepResult
 from firstword.serving.scheduling.task import Task
 from firstword.settings import Settings
 
@@ -36,9 +36,14 @@ class EngineCore:
     """Steps alternate `begin` and `finish`. Every other method is for the time between steps."""
 
     def __init__(
-        self, settings: Settings, cache: PrefixCache, cost: CostModel, drafters: Sequence[Drafter]
+        self,
+        settings: Settings,
+        cache: PrefixCache,
+        cost: CostModel,
+        drafters: Sequence[Drafter],
+        pausable_layers: int = 0,
     ) -> None:
-        self.scheduler = Scheduler(cache, cost, settings)
+        self.scheduler = Scheduler(cache, cost, settings, pausable_layers)
         self.speculator = Speculator(self.scheduler, drafters)
         self.prefetches = PrefetchQueue(self.scheduler)
 
@@ -67,8 +72,13 @@ class EngineCore:
         step = self.scheduler.plan(now_s)
         return step and self.speculator.add_drafts(step, interrupted)
 
-    def finish(self, step: Step, result: StepResult | None, now_s: float) -> list[Progress]:
-        """What the step did for each task: nothing, if it was abandoned and has no result."""
+    def finish(
+        self, step: Step, result: StepResult | Paused | None, now_s: float
+    ) -> list[Progress]:
+        """What the step did for each task: nothing, if it was paused or abandoned."""
+        if isinstance(result, Paused):
+            self.scheduler.pause(step, result, now_s)
+            return []
         outputs = self.scheduler.apply(step, result, now_s) if result else []
         for progress in outputs:
             self.speculator.learn(progress)

@@ -1,7 +1,7 @@
 """Drives the core in real time, on a thread of its own.
 
 Callers post to its inbox, which it reads between steps, and watch the snapshot in `stats`. None of
-them ever waits for the engine's work.
+them ever waits for the engine's work. Any post pauses a long step, so that it is read soon.
 """
 
 import logging
@@ -55,7 +55,7 @@ class Driver:
         self.backend, self.stats = backend, core.stats()
         self.stopped: EngineStopped | None = None
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._wake = partial(self._inbox.put, lambda: None)
+        self._wake, self._in_long_step = partial(self._post, lambda: None), False
         self.grammars = GrammarPool(self._wake)
         self._core, self._clock = core, clock
         self._disk = page_files and DiskCache(page_files, backend, core.scheduler.cache, self._wake)
@@ -73,20 +73,20 @@ class Driver:
         with self._door:
             if self.stopped:
                 raise self.stopped
-            self._inbox.put(partial(self._admit, submission))
+            self._post(partial(self._admit, submission))
         if submission.requests[0].purpose is not Purpose.READ_AHEAD:
             self._interrupt.set()
             self.backend.set_interrupt(True)
 
     def cancel(self, submission: Submission) -> None:
-        """The step in progress is finished and kept, so a retry resumes from there."""
-        self._inbox.put(lambda: self._cut_off(submission.tasks, None))
+        """An ordinary step in progress is finished and kept, so a retry resumes from there."""
+        self._post(lambda: self._cut_off(submission.tasks, None))
 
     def prefetch(self, prompt: Sequence[int], partition: str) -> None:
-        self._inbox.put(partial(self._core.prefetches.add, prompt, partition))
+        self._post(partial(self._core.prefetches.add, prompt, partition))
 
     def configure(self, settings: Settings) -> None:
-        self._inbox.put(partial(self._core.scheduler.configure, settings))
+        self._post(partial(self._core.scheduler.configure, settings))
 
     def close(self) -> None:
         """The one method that waits: for the step in progress, and for the disk cache."""
@@ -95,6 +95,11 @@ class Driver:
         self.grammars.close()
         if self._disk:
             self._disk.close()
+
+    def _post(self, action: Callable[[], None]) -> None:
+        self._inbox.put(action)
+        if self._in_long_step:
+            self.backend.set_interrupt(True)
 
     def _run(self) -> None:
         try:
@@ -111,8 +116,11 @@ class Driver:
         if step is None:
             self._sleep()
             return
+        self._in_long_step = step.pausable
+        if step.pausable and (self.stopped or not self._inbox.empty()):  # It came while planning.
+            self.backend.set_interrupt(True)
         result = self.backend.run(step)
-        now_s = self._clock()
+        self._in_long_step, now_s = False, self._clock()
         for progress in self._core.finish(step, result, now_s):
             self._process(progress, now_s)
         self._publish()
@@ -157,7 +165,7 @@ class Driver:
             self._running[task] = submission, output
         confirm = partial(self._confirm, submission)
         if submission.compiled and not submission.compiled.done():
-            return submission.compiled.add_done_callback(lambda _: self._inbox.put(confirm))
+            return submission.compiled.add_done_callback(lambda _: self._post(confirm))
         return confirm()
 
     def _confirm(self, submission: Submission) -> None:

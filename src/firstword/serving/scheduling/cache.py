@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from firstword.serving.scheduling.prefix_tree import Node, Partition
-from firstword.serving.scheduling.step import PageCopy
+from firstword.serving.scheduling.step import PageCopy, Paused
 from firstword.settings import Settings
 
 
@@ -18,6 +18,8 @@ class PageTable:
     length: int = 0
     nodes: list[Node] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)  # Those of the nodes, then the empty ones.
+    # Its next tokens, partly computed. Their pages hold that work, so it takes no cached ones.
+    paused: Paused | None = None
 
 
 class PrefixCache:
@@ -48,6 +50,8 @@ class PrefixCache:
 
     def match_prefix(self, table: PageTable, tokens: Sequence[int], limit: int) -> None:
         """Extends the table over the cached full pages of `tokens[:limit]`. Allocates nothing."""
+        if table.paused:
+            return
         size, parent = self.page_tokens, self._last_full(table)
         for start in range(table.length - table.length % size, limit - size + 1, size):
             node = parent.child_starting_with(tuple(tokens[start : start + size]), table.partition)
@@ -71,6 +75,8 @@ class PrefixCache:
 
     def copy_on_write(self, table: PageTable, tokens: Sequence[int], limit: int) -> None:
         """After `match_prefix`, extends the match into a partial page: it takes or copies that."""
+        if table.paused:
+            return
         start = table.length - table.length % self.page_tokens
         parent = self._last_full(table)
         wanted = tuple(tokens[start : min(limit, start + self.page_tokens)])
@@ -116,13 +122,15 @@ class PrefixCache:
                 node = Node(table.pages[index], content, table.partition)
                 parent.attach(node)
             self._hold(table, node)
+        if table.paused and length >= table.paused.end:
+            table.paused = None
 
     def release(self, table: PageTable) -> None:
         """Leaves its tokens cached. Leaves go before their parents, so they are evicted first."""
         self._trim_to_full_pages(table)
         for node in reversed(table.nodes):
             self._let_go(node)
-        table.length, table.nodes, table.pages = 0, [], []
+        table.length, table.nodes, table.pages, table.paused = 0, [], [], None
 
     def _last_full(self, table: PageTable) -> Node:
         full = table.length // self.page_tokens

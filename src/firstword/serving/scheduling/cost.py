@@ -13,31 +13,40 @@ LARGEST_SURPRISE = 2.0  # Clamps elapsed / predicted: a descheduled step is no g
 
 
 class StepShape(NamedTuple):
-    tokens: int = 0
-    pairs: int = 0  # Of a query and a key that it attends to.
-    keys: int = 0  # Read from memory, once for each segment.
+    """A token that passes only a share of the layers counts as that share, and so do its keys."""
+
+    tokens: float = 0
+    pairs: float = 0  # Of a query and a key that it attends to.
+    keys: float = 0  # Read from memory, once for each segment.
     outputs: int = 0  # Rows of logits.
+    depth: float = 1  # The share of the layers whose weights are read.
 
     @classmethod
     def of(cls, segments: Iterable[Segment]) -> Self:
         shape = cls()
         for segment in segments:
-            shape = shape.plus(segment.start, len(segment.tokens), len(segment.draws))
+            shape = shape.plus(
+                segment.start, len(segment.tokens), len(segment.draws), segment.share
+            )
         return shape
 
-    def plus(self, start: int, count: int, outputs: int = 0) -> Self:
+    def plus(self, start: int, count: int, outputs: int = 0, share: float = 1) -> Self:
         """With `count` more tokens of one task, from position `start` on."""
         return type(self)(
-            self.tokens + count,
-            self.pairs + count * start + count * (count + 1) // 2,
-            self.keys + start + count,
+            self.tokens + share * count,
+            self.pairs + share * (count * start + count * (count + 1) // 2),
+            self.keys + share * (start + count),
             self.outputs + outputs,
+            max(self.depth, share) if self.tokens else share,
         )
 
 
 @dataclass(slots=True, kw_only=True)
 class CostModel:
-    """seconds = hypot(weights_s, tokens token_s) + pairs pair_s + keys key_s + outputs output_s"""
+    """A step's seconds are
+
+    hypot(depth weights_s, tokens token_s) + pairs pair_s + keys key_s + outputs output_s
+    """
 
     weights_s: float  # To read every weight from memory.
     token_s: float  # To multiply one token by them.
@@ -48,7 +57,7 @@ class CostModel:
     def seconds(self, shape: StepShape) -> float:
         # Reading weights and multiplying overlap, so a step's first few tokens are nearly free.
         return (
-            math.hypot(self.weights_s, shape.tokens * self.token_s)
+            math.hypot(shape.depth * self.weights_s, shape.tokens * self.token_s)
             + shape.pairs * self.pair_s
             + shape.keys * self.key_s
             + shape.outputs * self.output_s
@@ -58,14 +67,17 @@ class CostModel:
         """What the tokens from `start` to `end` add to steps that run anyway."""
         return (end - start) * (self.token_s + (start + end) / 2 * self.pair_s)
 
-    def decode_s(self, context: int) -> float:
+    def decode_s(self, context: float) -> float:
         """What one task's decode adds to a step that runs anyway."""
         return self.token_s + self.output_s + context * (self.pair_s + self.key_s)
 
-    def tokens_within(self, budget_s: float, shape: StepShape, start: int, most: int) -> int:
+    def tokens_within(
+        self, budget_s: float, shape: StepShape, start: int, most: int, share: float = 1
+    ) -> int:
         """How many tokens from `start` on can join `shape` before it passes the budget."""
+        counts = range(1, most + 1)
         return bisect_right(
-            range(1, most + 1), budget_s, key=lambda count: self.seconds(shape.plus(start, count))
+            counts, budget_s, key=lambda count: self.seconds(shape.plus(start, count, 0, share))
         )
 
     def observe(self, shape: StepShape, elapsed_s: float) -> None:
@@ -76,9 +88,9 @@ class CostModel:
         def correction(part_s: float) -> float:
             return math.pow(ratio, LEARNING_RATE * part_s / predicted_s)
 
-        multiplying_s = shape.tokens * self.token_s
-        overlapped_s = math.hypot(self.weights_s, multiplying_s)
-        self.weights_s *= correction(self.weights_s**2 / overlapped_s)
+        reading_s, multiplying_s = shape.depth * self.weights_s, shape.tokens * self.token_s
+        overlapped_s = math.hypot(reading_s, multiplying_s)
+        self.weights_s *= correction(reading_s**2 / overlapped_s)
         self.token_s *= correction(multiplying_s**2 / overlapped_s)
         self.pair_s *= correction(shape.pairs * self.pair_s)
         self.key_s *= correction(shape.keys * self.key_s)

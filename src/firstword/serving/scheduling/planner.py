@@ -1,5 +1,6 @@
 """Fills one step, in the order and within the budget that the scheduler chose."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -20,6 +21,7 @@ MOST_PASSED_OVER = 32  # Keeps planning quick when a long queue is stuck behind 
 class Lineup:
     line: Sequence[Task]  # Those that may run, the first served first.
     budget_s: float
+    long_s: float  # For a long step of the first in line, if it may have one.
     new_decodes: int
     others: Sequence[Task]  # All that hold pages, some of which may be outside the line.
     standings: Mapping[Task, Standing]
@@ -47,7 +49,8 @@ class Planner:
         self._new_decodes, self._oldest_starved = lineup.new_decodes, lineup.oldest_starved
         self.segments: dict[Task, Segment] = {}
         self.preemptions = 0
-        self._shape = StepShape()
+        self.pausable = False
+        self._shape, self._tokens = StepShape(), 0
         self._has_prefill = self._has_waiting_task = False
         self._pages_in_flight: set[object] = set()
         self._passed_over: list[Task] = []
@@ -55,6 +58,11 @@ class Planner:
 
     def fill(self) -> None:
         line, oldest = self._lineup.line, self._lineup.oldest
+        if self._lineup.long_s and (count := self._long_count(line[0])):
+            self._cache.reserve(line[0].page_table, line[0].computed + count)
+            self._add(line[0], count)
+            self.pausable = True
+            return
         for place, task in enumerate(line):
             if len(self.segments) == self._seats or len(self._passed_over) == MOST_PASSED_OVER:
                 break
@@ -65,13 +73,28 @@ class Planner:
         if oldest and oldest not in self.segments and not oldest.blocked:
             self._unstick(oldest)
 
+    def _long_count(self, task: Task) -> int:
+        """Zero if an ordinary step would do, or if a long one would have to preempt."""
+        wanted = self._wanted(task, may_draw=True)
+        if (ordinary := self._affordable(task, wanted)) == wanted:
+            return 0
+        if task.paused:  # It can pause again only as a whole.
+            return wanted if wanted <= self._max_tokens else 0
+        long_s, start = self._lineup.long_s, task.computed
+        most = max(ordinary, self._cost.tokens_within(long_s, self._shape, start, self._max_tokens))
+        count = math.ceil(wanted / math.ceil(wanted / most))  # Even steps leave no short last one.
+        fits = (
+            self._cache.missing_pages(task.page_table, start + count) <= self._cache.available_pages
+        )
+        return count if fits else 0
+
     def _unstick(self, oldest: Task) -> None:
         """If the line is stuck for want of pages, it is the oldest task that will free some."""
         if not self.segments:  # Nothing else can run, so it needs no seat and spares nobody.
             self._new_decodes, self._oldest_starved = 1, True
             self._serve(oldest, -1)
             return
-        has_room = len(self.segments) < self._seats and self._shape.tokens < self._max_tokens
+        has_room = len(self.segments) < self._seats and self._tokens < self._max_tokens
         if self._short_of_pages and oldest.first_token_s is None and has_room:
             self._serve(oldest, -1)
 
@@ -107,12 +130,12 @@ class Planner:
         return task.first_token_s is not None and table.length + 1 == length and has_page
 
     def _wanted(self, task: Task, may_draw: bool) -> int:
-        if task.computed < task.reusable:
+        if task.computed < task.reusable and not task.paused:
             self._cache.match_prefix(task.page_table, task.tokens, task.reusable)
             if self._next_page(task) in self._pages_in_flight:
                 return 0  # Another task computes that page in this step.
             self._cache.copy_on_write(task.page_table, task.tokens, task.reusable)
-        return task.remaining if may_draw else task.remaining - 1
+        return min(task.segment_end, len(task.tokens) - (not may_draw)) - task.computed
 
     def _next_page(self, task: Task) -> object:
         size, table = self._cache.page_tokens, task.page_table
@@ -123,10 +146,11 @@ class Planner:
         return parent, table.partition, tuple(task.tokens[index * size : (index + 1) * size])
 
     def _affordable(self, task: Task, wanted: int) -> int:
-        most = min(wanted, self._max_tokens - self._shape.tokens)
+        most = min(wanted, self._max_tokens - self._tokens)
         if task.generated and task.remaining == 1:
             return most
-        count = self._cost.tokens_within(self._lineup.budget_s, self._shape, task.computed, most)
+        budget_s = self._lineup.budget_s
+        count = self._cost.tokens_within(budget_s, self._shape, task.computed, most, task.share)
         if self._has_prefill:
             return count
         # A few tokens over the budget are better than a whole step more before the first token.
@@ -141,7 +165,8 @@ class Planner:
         while cache.missing_pages(task.page_table, end) > cache.available_pages:
             if (victim := next(victims, None)) is None:
                 break
-            if self.segments.pop(victim, None):
+            if dropped := self.segments.pop(victim, None):
+                self._tokens -= len(dropped.tokens)
                 self._shape = StepShape.of(self.segments.values())
             cache.release(victim.page_table)
             victim.page_table.counts_as_reuse = False
@@ -168,7 +193,8 @@ class Planner:
 
     def _add(self, task: Task, count: int) -> None:
         self.segments[task] = segment = task.segment(count)
-        self._shape = self._shape.plus(segment.start, count, len(segment.draws))
+        self._shape = self._shape.plus(segment.start, count, len(segment.draws), segment.share)
+        self._tokens += count
         if count > 1:
             self._pages_in_flight.add(self._next_page(task))
         self._has_prefill |= task.remaining > 1 or not task.generated

@@ -37,6 +37,7 @@ class Ordering:
     prefilling: Sequence[Task]
     budget_s: float = math.inf  # For the whole step.
     new_decodes: int = sys.maxsize  # Further prefills stop one token short of their first sample.
+    long_s: float = 0.0  # How long the first task may run alone, in a step that can pause.
 
 
 class Policy(Protocol):
@@ -90,6 +91,9 @@ class Deadline:
     prefill going: slowly if the server's own target is out of reach, and at nearly its full speed
     whatever one caller asks for.
 
+    Long steps. While nobody decodes, the task that leads by rank may run alone past that budget:
+    for `patience`, or without limit if it is the oldest.
+
     New decodes. One more task may start decoding while
 
         decode < alone + decode_share * (pace - alone)
@@ -119,10 +123,12 @@ class Deadline:
             max(self.pace_margin * tightest_s, decode_s + 2 * cost.weights_s),
         )
         order = _ranked(queue.prefilling, self._ranks(queue.prefilling, queue))
+        oldest_leads = order[:1] == list(queue.prefilling[:1])
         if oldests_turn := self._is_oldests_turn(queue):
             order.insert(0, order.pop(order.index(queue.prefilling[0])))
         if not decoding:
-            return Ordering(order, budget_s)
+            long_s = math.inf if oldest_leads else 0.0 if oldests_turn else self.patience_s
+            return Ordering(order, budget_s, long_s=long_s)
         room_s = alone_s + self.decode_share * (pace_s - alone_s) - decode_s
         new_decodes = math.ceil(room_s / cost.decode_s(shape.keys // shape.tokens))
         if queue.overloaded and len(decoding) >= _CROWDED * (len(decoding) + new_decodes):

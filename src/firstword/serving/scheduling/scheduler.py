@@ -10,12 +10,13 @@ from firstword.serving.scheduling.admission import Admission
 from firstword.serving.scheduling.cache import PrefixCache
 from firstword.serving.scheduling.cost import CostModel, StepShape
 from firstword.serving.scheduling.fairness import HeldSiblings, PrefillUsage
+from firstword.serving.scheduling.long_steps import LongSteps, behind_paused_prefixes
 from firstword.serving.scheduling.planner import Lineup, Planner, seats_of
 from firstword.serving.scheduling.policies import Queue, decode_shape, policy_for
 from firstword.serving.scheduling.request import Purpose, Request, Targets
 from firstword.serving.scheduling.seating import Seating, share_seats
 from firstword.serving.scheduling.shortlist import Shortlist
-from firstword.serving.scheduling.step import Sample, Segment, Step, StepResult
+from firstword.serving.scheduling.step import Paused, Sample, Segment, Step, StepResult
 from firstword.serving.scheduling.task import Finish, Task
 from firstword.settings import Settings
 
@@ -36,9 +37,11 @@ class Progress:
 
 
 class Scheduler:
-    """Steps alternate `plan` and `apply`. Between the two, only drafts may be added."""
+    """Steps alternate `plan` and `apply` or `pause`. Between the two, only drafts may be added."""
 
-    def __init__(self, cache: PrefixCache, cost: CostModel, settings: Settings) -> None:
+    def __init__(
+        self, cache: PrefixCache, cost: CostModel, settings: Settings, pausable_layers: int = 0
+    ) -> None:
         self.cache, self.cost = cache, cost
         self.configure(settings)
         self.tasks: dict[int, Task] = {}
@@ -50,7 +53,8 @@ class Scheduler:
         self.pinned: list[Task] = []
         self.preemptions = 0
         self._admission, self._usage, self._shortlist = Admission(), PrefillUsage(), Shortlist()
-        self._paused: set[Task] = set()
+        self._long_steps = LongSteps(pausable_layers)
+        self._unseated: set[Task] = set()
         self._starved: Task | None = None
         self._ids = count()
         self._refreshed = 0
@@ -87,7 +91,9 @@ class Scheduler:
             return
         (self.held if task.held else self._list_of(task)).remove(task)
         self._admission.leave(task)
-        self._paused.discard(task)
+        self._unseated.discard(task)
+        if task.waiting and task.remaining and not task.background:
+            self._long_steps.note_cancelled()
         task.ended = True
         if not task.generated:
             task.cached_tokens = max(0, task.cached_tokens - task.remaining)
@@ -110,7 +116,7 @@ class Scheduler:
         if not segments and not copies:
             return None
         abandonable = any(task.background for task in segments)
-        return Step(list(segments.values()), copies, now_s, abandonable)
+        return Step(list(segments.values()), copies, now_s, abandonable, planner.pausable)
 
     def make_room(self, task: Task, drafts: int) -> int:
         """Reserves pages for drafts, without preempting. Returns how many drafts fit."""
@@ -130,13 +136,20 @@ class Scheduler:
     def apply(self, step: Step, result: StepResult, now_s: float) -> list[Progress]:
         if not step.segments:
             return []
-        shape, elapsed_s = StepShape.of(step.segments), now_s - step.planned_s
-        self._account(step, shape, now_s)
-        self.cost.observe(shape, elapsed_s)
+        self._account(step, StepShape.of(step.segments), now_s)
         return [
             self._advance(segment, samples, now_s)
             for segment, samples in zip(step.segments, result.samples, strict=True)
         ]
+
+    def pause(self, step: Step, paused: Paused, now_s: float) -> None:
+        """The task has no more tokens computed than before, but its next ones are cheaper."""
+        (segment,) = step.segments
+        task, left = self.tasks[segment.task_id], 1 - paused.layers_done / self._long_steps.layers
+        done = StepShape().plus(segment.start, len(segment.tokens), share=segment.share - left)
+        self._account(step, done, now_s)
+        task.page_table.paused = replace(paused, share_left=left)
+        self._predict(task)
 
     def fast_forward(self, tokens: Sequence[int], began_s: float, now_s: float) -> None:
         """For the simulator: one decode step for each of `tokens`, which every task draws.
@@ -179,8 +192,12 @@ class Scheduler:
             waiting = [starved, *(task for task in waiting if task is not starved)]
         self._starved = starved or self._starved
         self._shortlist.keep_leaders(waiting)
+        leads_by_rank = waiting[:1] == ordering.prefilling[:1]
+        waiting = behind_paused_prefixes(waiting)
         seating = self._seating(waiting, ordering.new_decodes, starved)
-        self._paused = set(self.decoding).difference(seating.seated)
+        may_run_long = self._long_steps.allowed(waiting, self.prefilling, now_s)
+        alone = not self.decoding and leads_by_rank and seating.waiting[:1] == waiting[:1]
+        self._unseated = set(self.decoding).difference(seating.seated)
         # Preempted tasks recompute their tokens in the time that plain decodes leave, and after
         # the waiting tasks if one of those has a better standing.
         ranks, line = seating.standings, sorted(seating.seated, key=lambda task: task.remaining > 1)
@@ -189,6 +206,7 @@ class Scheduler:
         return Lineup(
             line=[*(t for t in line if t not in after), *seating.waiting, *after, *self.background],
             budget_s=ordering.budget_s,
+            long_s=ordering.long_s if may_run_long and alone else 0.0,
             new_decodes=seating.new_decodes,
             others=[*self.decoding, *self.prefilling],
             standings=ranks,
@@ -206,7 +224,7 @@ class Scheduler:
 
     def _capacity(self, new_decodes: int) -> int:
         """How many tasks may decode."""
-        return min(len(self.decoding) - len(self._paused) + new_decodes, seats_of(self.settings))
+        return min(len(self.decoding) - len(self._unseated) + new_decodes, seats_of(self.settings))
 
     def _wait_s(self, newcomer: Task, now_s: float) -> float:
         """For the prefill ahead of it, and for a reply to end if it can get no seat till then."""
@@ -226,22 +244,24 @@ class Scheduler:
 
     def _account(self, step: Step, shape: StepShape, now_s: float) -> None:
         """A task's prefill time is what its segment would take alone. The rest is queueing."""
-        elapsed_s, on_time_tokens, first_prefill = now_s - step.planned_s, 0, None
+        elapsed_s, on_time_tokens, first_prefill = now_s - step.planned_s, 0.0, None
         for segment in step.segments:
             task = self.tasks[segment.task_id]
             task.served_s = now_s
             if not task.generated:
-                share = self.cost.seconds(StepShape.of([segment])) / self.cost.seconds(shape)
+                own = StepShape.of([segment]) if len(step.segments) > 1 else shape
+                share = self.cost.seconds(own) / self.cost.seconds(shape)
                 task.prefill_s += share * elapsed_s
                 if not task.background:
                     self._usage.add(task.request.tenant, share * elapsed_s, now_s)
                 first_prefill = first_prefill or task
-                task.cached_tokens = max(0, task.cached_tokens - len(segment.tokens))
             if not task.background and (task.first_token_s or now_s) <= task.deadline_s:
-                on_time_tokens += len(segment.tokens)
+                on_time_tokens += segment.share * len(segment.tokens)
         if self.prefilling and first_prefill is self.prefilling[0]:
             self._oldest_served_s = now_s  # Only going first counts as its turn.
-        self._note_on_time(on_time_tokens / shape.tokens, elapsed_s, now_s)
+        tokens = sum(segment.share * len(segment.tokens) for segment in step.segments)
+        self._note_on_time(on_time_tokens / tokens, elapsed_s, now_s)
+        self.cost.observe(shape, elapsed_s)
 
     def _note_on_time(self, share: float, elapsed_s: float, now_s: float) -> None:
         recent = share * -math.expm1(-elapsed_s / MEMORY_S)
@@ -250,6 +270,8 @@ class Scheduler:
 
     def _advance(self, segment: Segment, samples: Sequence[Sample], now_s: float) -> Progress:
         task = self.tasks[segment.task_id]
+        if not task.generated:
+            task.cached_tokens = max(0, task.cached_tokens - len(segment.tokens))
         scored = sum(draw.given is not None for draw in segment.draws)
         computed = segment.start + len(segment.tokens) - segment.drafts
         drafts = segment.tokens[len(segment.tokens) - segment.drafts :]
@@ -268,7 +290,7 @@ class Scheduler:
             computed += 1
         task.next_draw += scored + len(drawn)
         self.cache.publish(task.page_table, task.tokens, computed)
-        task.prefill_left_s = self.cost.prefill_s(task.computed, len(task.tokens))
+        self._predict(task)
         if finish:
             self.remove(task)
         elif drawn and task.request.constraint:
@@ -277,7 +299,14 @@ class Scheduler:
 
     def _refresh(self, task: Task) -> None:
         self.cache.match_prefix(task.page_table, task.tokens, task.reusable)
+        self._predict(task)
+
+    def _predict(self, task: Task) -> None:
         task.prefill_left_s = self.cost.prefill_s(task.computed, len(task.tokens))
+        if task.paused:
+            task.prefill_left_s -= (1 - task.share) * self.cost.prefill_s(
+                task.computed, task.paused.end
+            )
 
     def _list_of(self, task: Task) -> list[Task]:
         if task.background:
@@ -291,7 +320,7 @@ class Scheduler:
         return Queue(
             now_s=now_s,
             cost=self.cost,
-            decoding=[task for task in self.decoding if task not in self._paused],
+            decoding=[task for task in self.decoding if task not in self._unseated],
             prefilling=prefilling,
             oldest_served_s=self._oldest_served_s,
             on_time_share=self._recent_on_time_share(now_s),

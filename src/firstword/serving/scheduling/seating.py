@@ -9,7 +9,7 @@ from firstword.serving.scheduling.task import Task
 
 @dataclass(frozen=True, slots=True)
 class Seating:
-    """A decoding task that has no seat is paused. It keeps its pages until somebody needs them."""
+    """A decoding task that has no seat sits out. It keeps its pages until somebody needs them."""
 
     seated: Sequence[Task]
     waiting: Sequence[Task]  # Those that will get a seat come before those that will not.

@@ -20,7 +20,7 @@ class Draw:
 
 @dataclass(frozen=True, slots=True)
 class Paused:
-    """A segment that stopped between two layers. Its pages hold the KV of the layers that it passed.
+    """A segment that stopped between two layers. Its pages hold the KV of the layers it passed.
 
     Any run of its tokens can go on from there in a later step, as long as it keeps those pages.
     """
@@ -29,6 +29,7 @@ class Paused:
     end: int
     layers_done: int
     residuals: object = None  # The backend's own. No step changes them.
+    share_left: float = 1.0  # Of the layers. The scheduler fills it in.
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,11 @@ class Segment:
     draws: Sequence[Draw] = ()
     drafts: int = 0  # How many of the last tokens are drafts, to be verified against the samples.
     resumes: Paused | None = None  # It holds all of these tokens, which skip the layers done.
+
+    @property
+    def share(self) -> float:
+        """Of the layers, those that its tokens have yet to pass."""
+        return self.resumes.share_left if self.resumes else 1.0
 
 
 @dataclass(frozen=True, slots=True)

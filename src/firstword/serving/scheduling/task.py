@@ -7,7 +7,7 @@ from enum import StrEnum
 from firstword.serving.scheduling.cache import PageTable
 from firstword.serving.scheduling.prefix_tree import SHARED
 from firstword.serving.scheduling.request import Purpose, Request
-from firstword.serving.scheduling.step import Draw, Segment
+from firstword.serving.scheduling.step import Draw, Paused, Segment
 
 
 class Finish(StrEnum):
@@ -64,6 +64,20 @@ class Task:
         return len(self.tokens) - self.page_table.length
 
     @property
+    def paused(self) -> Paused | None:
+        return self.page_table.paused
+
+    @property
+    def segment_end(self) -> int:
+        """How far its next segment may go: paused and fresh tokens never share one."""
+        return self.paused.end if self.paused else len(self.tokens)
+
+    @property
+    def share(self) -> float:
+        """Of the layers, those that its next segment has to pass."""
+        return self.paused.share_left if self.paused else 1.0
+
+    @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
@@ -103,8 +117,8 @@ class Task:
             drafts = drafts[: len(masks) - 1]
             for index, mask in enumerate(masks):
                 draws.append(self.draw(drafts[:index], mask))
-        tokens = [*self.tokens[start:end], *drafts]
-        return Segment(self.id, start, tokens, self.page_table.pages.copy(), draws, len(drafts))
+        tokens, pages = [*self.tokens[start:end], *drafts], self.page_table.pages.copy()
+        return Segment(self.id, start, tokens, pages, draws, len(drafts), self.page_table.paused)
 
     def draw(self, drafts: Sequence[int], mask: bytes | None) -> Draw:
         """For the token that comes after those known and `drafts`."""

@@ -59,6 +59,7 @@ class Calibrator:
                 page_tokens=backend.page_tokens,
                 context_tokens=context_tokens,
                 step_tokens=runtime.driver.stats.settings.step_tokens,
+                pausable_layers=backend.pausable_layers,
             )
 
     def _add_host(self, speed: Speed, settings: Settings) -> Speed:

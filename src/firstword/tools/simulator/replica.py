@@ -17,7 +17,7 @@ from firstword.serving.scheduling.planner import seats_of
 from firstword.serving.scheduling.policies import decode_shape
 from firstword.serving.scheduling.request import Request
 from firstword.serving.scheduling.routing import Offer, backlog_s
-from firstword.serving.scheduling.step import Sample, Step, StepResult
+from firstword.serving.scheduling.step import Paused, Sample, Step, StepResult
 from firstword.serving.scheduling.task import Task
 from firstword.settings import Settings
 from firstword.tools.simulator.clock import Clock
@@ -55,6 +55,7 @@ class SimulatedReplica:
         self._inbox: list[SimulatedReply] = []
         self._replies: dict[Task, SimulatedReply] = {}
         self._work: Step | _FastForward | None = None
+        self._step_s = 0.0  # Of the step in progress, if nothing interrupts it.
         self._drift, self._drifted_s = self._chance.gauss(), 0.0
 
     def offer(self, prompt: Sequence[int]) -> Offer:
@@ -74,6 +75,18 @@ class SimulatedReplica:
                 self._fast_forward(_FastForward(began_s, step_s, min(steps, begun)))
             case None | Step(abandonable=True):
                 self._advance()
+            case Step(pausable=True) as step:
+                self._pause(step)
+
+    def _pause(self, step: Step) -> None:
+        """At the end of the layer in progress, unless that is the last."""
+        (segment,) = step.segments
+        skipped = segment.resumes.layers_done if segment.resumes else 0
+        layers = self._speed.pausable_layers - skipped
+        layer_s = self._step_s / layers
+        if (begun := math.floor((self._clock.now_s - step.planned_s) / layer_s) + 1) < layers:
+            paused = Paused(segment.start, segment.start + len(segment.tokens), skipped + begun)
+            self._clock.at(step.planned_s + begun * layer_s, partial(self._end_step, step, paused))
 
     def _advance(self) -> None:
         now_s, scheduler, noise = self._clock.now_s, self.core.scheduler, self._speed.steps.noise
@@ -94,14 +107,14 @@ class SimulatedReplica:
         self._work = step = self.core.begin(now_s)
         if step:
             step_s = self._seconds(StepShape.of(step.segments))
-            step_s *= self._chance.lognormvariate(-(noise**2) / 2, noise)
-            self._clock.at(step.planned_s + step_s, partial(self._end_step, step))
+            self._step_s = step_s * self._chance.lognormvariate(-(noise**2) / 2, noise)
+            self._clock.at(step.planned_s + self._step_s, partial(self._end_step, step))
 
-    def _end_step(self, step: Step) -> None:
+    def _end_step(self, step: Step, paused: Paused | None = None) -> None:
         if step is not self._work:  # It was interrupted.
             return
         now_s = self._clock.now_s
-        for progress in self.core.finish(step, simulated_result(step), now_s):
+        for progress in self.core.finish(step, paused or simulated_result(step), now_s):
             if progress.samples:
                 reply = self._replies[progress.task]
                 if reply.account.output_tokens:
@@ -180,6 +193,7 @@ def simulated_core(speed: Speed, settings: Settings, seed: int) -> EngineCore:
         PrefixCache(speed.pages, speed.page_tokens),
         speed.steps.estimate(),
         [drafter] if speed.guessing.accepted_share else [],
+        speed.pausable_layers,
     )
 
 

@@ -25,12 +25,12 @@ class Steps:
     drift: float = 0.02  # And of one second's from another's.
 
     def seconds(self, load: StepShape) -> float:
-        above = min(max(1, bisect_left(STEP_SIZES, load.tokens)), len(self.layers_s) - 1)
+        tokens = load.tokens / load.depth  # In each of the layers that the step passes.
+        above = min(max(1, bisect_left(STEP_SIZES, tokens)), len(self.layers_s) - 1)
         fewer, more = STEP_SIZES[above - 1 : above + 1]
         less_s, more_s = self.layers_s[above - 1 : above + 1]
         return (
-            less_s
-            + (more_s - less_s) * (load.tokens - fewer) / (more - fewer)
+            load.depth * (less_s + (more_s - less_s) * (tokens - fewer) / (more - fewer))
             + (self.head_s + load.outputs * self.output_s if load.outputs else 0)
             + load.pairs * self.pair_s
             + load.keys * self.key_s
@@ -101,5 +101,6 @@ class Speed:
     page_tokens: int
     context_tokens: int
     step_tokens: int = CPU_STEP_TOKENS  # Where the settings leave that open.
+    pausable_layers: int = field(default=0, repr=False)  # What is stored is keyed by the repr.
     host: Host = field(default_factory=Host)
     guessing: DraftProfile = field(default_factory=DraftProfile)  # The name is a stored key.

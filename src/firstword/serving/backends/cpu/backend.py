@@ -33,6 +33,7 @@ class CpuBackend:
     ) -> None:
         instruction_set = instruction_set or _native.instruction_sets()[0]
         self.pages = pages
+        self.pausable_layers = 0
         self.page_tokens = _native.PAGE_TOKENS
         self.page_bytes = page_bytes(architecture)
         self.description = f"{precision}, {instruction_set} kernels, {threads} threads"

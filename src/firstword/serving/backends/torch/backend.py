@@ -35,6 +35,7 @@ class TorchBackend:
     ) -> None:
         self.pages = transformer.pool.layers.shape[1]
         self.page_tokens = PAGE_TOKENS
+        self.pausable_layers = 0
         self.page_bytes = page_bytes(transformer.model, transformer.dtype)
         self.description, self.fingerprint = description, fingerprint
         self._transformer, self._buckets, self._limits = transformer, buckets, limits

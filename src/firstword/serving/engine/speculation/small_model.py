@@ -12,7 +12,7 @@ from firstword.serving.models.checkpoint import Checkpoint
 from firstword.serving.scheduling.cost import CostModel, StepShape
 from firstword.serving.scheduling.draft_budget import DraftBudget
 from firstword.serving.scheduling.prefix_tree import Node, common_prefix_length
-from firstword.serving.scheduling.step import Draw, Sample, Segment, Step
+from firstword.serving.scheduling.step import Draw, Sample, Segment, Step, StepResult
 from firstword.serving.scheduling.task import Task
 
 _LARGEST_SIZE_GAP = 1024  # Between the two vocabularies, which models pad differently.
@@ -171,6 +171,6 @@ class SmallModelDrafter:
     def _run(self, segments: Sequence[Segment]) -> Sequence[Sequence[Sample]]:
         began_s = perf_counter()
         result = self._backend.run(Step(segments))
-        assert result is not None
+        assert isinstance(result, StepResult)
         self._cost.observe(StepShape.of(segments), perf_counter() - began_s)
         return result.samples

@@ -112,6 +112,7 @@ class Autotuner:
             pages=backend.pages,
             page_tokens=backend.page_tokens,
             context_tokens=self._runtime.processor.context_tokens,
+            pausable_layers=backend.pausable_layers,
             host=Host(
                 request_s=tokenize_s,
                 prompt_token_s=0,
