@@ -186,6 +186,7 @@ FAULTS = [
     ),
     (INTEGER | {"minimum": 5, "maximum": 1}, "maximum", 7, 4),
     (INTEGER | {"minimum": 5, "multipleOf": 0}, "multipleOf", 7, 4),
+    (INTEGER | {"maximum": 3, "multipleOf": 999_999}, "multipleOf", 2, 4),
     ({"type": "number", "minimum": 5, "maximum": float("nan")}, "maximum", 7.5, 4),
     ({"type": "array", "items": INTEGER, "minItems": 10**9}, "minItems", [1], [""]),
     ({"type": "array", "items": INTEGER, "contains": {"const": 2}}, "contains", [1], [""]),
@@ -265,6 +266,11 @@ def test_a_schema_that_nothing_fits_keeps_what_it_can(impossible, right, wrong):
 @pytest.mark.parametrize("strict", [False, True])
 def test_what_is_only_unusual_is_enforced(definition, right, wrong, strict):
     assert fits(definition, right, strict) and not fits(definition, wrong, strict)
+
+
+def test_multiples_that_are_too_much_only_together_give_way_from_the_last():
+    definition = INTEGER | {"allOf": [{"multipleOf": 999}, {"multipleOf": 1001}]}
+    assert fits(definition, 999) and not fits(definition, 1001)
 
 
 @pytest.mark.parametrize("case", GENERATED, ids=[case["name"] for case in GENERATED])

@@ -20,6 +20,8 @@ Demand = tuple[Subschema, str, Any]  # A keyword and its value, and where they a
 MOST_COUNT = 1_000_000  # Of characters, items or properties. No reply is longer.
 _LARGEST_INTEGER = 10**40
 _LARGEST_NUMBER = 10**15  # In a range that llguidance writes.
+# llguidance visits every remainder of a multiple, and none of its limits stops that.
+_MOST_REMAINDERS = 20_000
 _TRIAL_STEPS = 20
 _BOUNDS = {
     "minimum": operator.ge,
@@ -88,7 +90,7 @@ class ScalarWriter:
         return None
 
     def number(self, parts: Parts, *, whole: bool) -> str:
-        demands = list(stated(parts, *_BOUNDS, "multipleOf"))
+        demands = [*stated(parts, *_BOUNDS), *self._multiples(parts)]
         if whole and all(k != "multipleOf" or value == 1 for _, k, value in demands):
             return self._terminals.name(f"/{spelling.integer(*_integer_range(parts))}/")
         enforced: list[dict[str, Any]] = []
@@ -148,6 +150,18 @@ class ScalarWriter:
     def works(self, expression: str) -> bool:
         self._reader.spend(_TRIAL_STEPS)
         return self._terminals.works(expression)
+
+    def _multiples(self, parts: Parts) -> Iterator[Demand]:
+        """Factors of 2 and 5 cost little, since the last digits decide them."""
+        remainders = 1
+        for part, keyword, value in stated(parts, "multipleOf"):
+            factor = Fraction(str(value)).numerator
+            together = math.lcm(remainders, factor // math.gcd(factor, _LARGEST_INTEGER))
+            if together > _MOST_REMAINDERS:
+                self._reader.pass_over(part, keyword, "It has too many significant digits")
+            else:
+                remainders = together
+                yield part, keyword, value
 
     def _give_up(self, part: Subschema, keyword: str, tried: str) -> None:
         if self._terminals.is_empty(tried):
