@@ -51,11 +51,6 @@ class GrammarCompiler:
         self._indexed: LLTokenizer | None = None
         self._indexing, self._sizing_stack = threading.Lock(), threading.Lock()
 
-    def warm_up(self) -> None:
-        """Indexes the tokens now, on the caller's thread, so that the first grammar need not."""
-        with suppress(InvalidRequest):
-            self._tokenizer()
-
     def compile(self, layout: Layout, partition: str = "", choices: int = 1) -> GrammarMatcher:
         """A grammar is remembered within its partition, so that timing betrays it to no other.
 

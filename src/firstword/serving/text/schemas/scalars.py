@@ -21,7 +21,7 @@ MOST_COUNT = 1_000_000  # Of characters, items or properties. No reply is longer
 _LARGEST_INTEGER = 10**40
 _LARGEST_NUMBER = 10**15  # In a range that llguidance writes.
 # llguidance visits every remainder of a multiple, and none of its limits stops that.
-_MOST_REMAINDERS = 20_000
+_MOST_REMAINDERS = 100_000
 _TRIAL_STEPS = 20
 _BOUNDS = {
     "minimum": operator.ge,
@@ -152,15 +152,15 @@ class ScalarWriter:
         return self._terminals.works(expression)
 
     def _multiples(self, parts: Parts) -> Iterator[Demand]:
-        """Factors of 2 and 5 cost little, since the last digits decide them."""
-        remainders = 1
+        """The last digits decide factors of 2 and 5, so those count for 1,000 at most."""
+        common = 1
         for part, keyword, value in stated(parts, "multipleOf"):
-            factor = Fraction(str(value)).numerator
-            together = math.lcm(remainders, factor // math.gcd(factor, _LARGEST_INTEGER))
-            if together > _MOST_REMAINDERS:
+            together = math.lcm(common, Fraction(str(value)).numerator)
+            decimal = math.gcd(together, _LARGEST_INTEGER)
+            if together // decimal * min(decimal, 1000) > _MOST_REMAINDERS:
                 self._reader.pass_over(part, keyword, "It has too many significant digits")
             else:
-                remainders = together
+                common = together
                 yield part, keyword, value
 
     def _give_up(self, part: Subschema, keyword: str, tried: str) -> None:
