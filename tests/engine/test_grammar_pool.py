@@ -11,7 +11,6 @@ import pytest
 
 from firstword.serving.engine import grammars
 from firstword.serving.engine.grammars import AsyncGrammar, GrammarPool
-from firstword.serving.text.cancellation import Cancelled
 from firstword.serving.text.layout import Layout, OutputConstraints, Schema
 from tests.text.templates import end_token
 from tests.text.test_constraints import allowed, compiler
@@ -128,7 +127,8 @@ def test_a_compilation_stops_once_its_request_has_gone():
     with closing(GrammarPool(lambda: None)) as pool:
         grammar = AsyncGrammar(pool)
         for compiling in (make, pytest.fail):  # The second finds it closed before it begins.
-            assert isinstance(pool.compile(compiling, [grammar]).exception(PATIENCE_S), Cancelled)
+            pool.compile(compiling, [grammar]).result(PATIENCE_S)
+            assert not grammar.ready
 
 
 def test_no_mask_waits_behind_compilations():

@@ -47,11 +47,12 @@ class GrammarPool:
 
         def start() -> None:
             cancellation.cancelled.set(grammars[0].closed)
-            cancellation.check()
-            masks = (matcher := make(len(grammars))).masks(())
-            queue = MaskQueue(self, len(grammars))
-            for grammar in grammars:
-                grammar.start(matcher if grammar is grammars[-1] else matcher.copy(), masks, queue)
+            with suppress(cancellation.Cancelled):
+                cancellation.check()
+                masks = (matcher := make(len(grammars))).masks(())
+                queue = MaskQueue(self, len(grammars))
+                for each in grammars:
+                    each.start(matcher if each is grammars[-1] else matcher.copy(), masks, queue)
 
         self.watch(compiled := self._compilers.submit(Context().run, start), slow=False)
         return compiled
