@@ -31,7 +31,9 @@ TEMPLATE = """\
 {% endfor %}<|im_start|>assistant
 <think>{% if enable_thinking is false %}</think>{% endif %}"""
 QUESTION = "What is the capital of Norway?"
-SHORT = {"temperature": 0, "logit_bias": {"2": 5}}  # That token is the one that closes a thought.
+# The model is torn between a word and a new line, which would make an empty thought.
+NEW_LINE, CLOSING, END = "198", "2", "1"
+SHORT = {"temperature": 0, "logit_bias": {CLOSING: 5, NEW_LINE: -100}}
 ASKED = {"model": "", "messages": user(QUESTION), "max_tokens": 200}
 FORMAT = {"type": "json_schema", "name": "city", "schema": CITY}
 
@@ -51,7 +53,7 @@ def thinker(start_server, small_model, tmp_path_factory):
     (folder / "tokenizer.json").write_text(tokenizer)
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
-    with start_server(model=folder) as running:
+    with start_server("--threads", 1, model=folder) as running:
         yield running
 
 
@@ -143,7 +145,11 @@ def test_a_suffix_goes_between_the_models_tokens_and_the_end_of_a_file_ends_the_
     assert complete("x = ", suffix="", logit_bias={"0": 100})["finish_reason"] == "stop"
 
 
-LONG_THOUGHT = {"temperature": 0, "logit_bias": {"2": -100}, "max_tokens": 30}
+LONG_THOUGHT = {
+    "temperature": 0,
+    "logit_bias": dict.fromkeys((NEW_LINE, CLOSING, END), -100),
+    "max_tokens": 30,
+}
 
 
 @pytest.mark.parametrize(
