@@ -29,7 +29,6 @@ def test_a_plan_says_how_many_of_which_device_and_at_what_cost(run):
     [
         ("simulate . --hardware h100,a100 --hourly-price 1", "one --hourly-price"),
         ("simulate . --hardware z80", "no hardware 'z80'"),
-        ("simulate . --hardware h100 --cache-memory 0", "--cache-memory is 0"),
         ("tune . --rate 1 --engine sglang --engine sglang", "each --engine once"),
         ("tune . --rate 0.01", "too short to tell a gain from noise"),
         ("tune . --rate 1 --engine lama", "no engine or recipe 'lama'"),
@@ -38,3 +37,9 @@ def test_a_plan_says_how_many_of_which_device_and_at_what_cost(run):
 def test_bad_input_is_named(run, words, message):
     with pytest.raises(FirstwordError, match=message):
         run(words)
+
+
+def test_a_cache_of_no_size_is_not_an_automatic_one(run, tmp_path):
+    (tmp_path / "small.toml").write_text('cache-memory = "0"')
+    with pytest.raises(FirstwordError, match="--cache-memory is 0"):
+        run("simulate . --hardware h100 --config small.toml")
