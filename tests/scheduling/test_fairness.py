@@ -40,7 +40,8 @@ def add_anything(world, draw, longest):
 
 def small_world(draw, policy):
     options = {"max_num_batched_tokens": draw.randint(1, 24), "max_num_seqs": draw.randint(1, 6)}
-    world = World(pages := draw.randint(4, 16), 4, policy, slowness=30, **options)
+    options["step_s"] = draw.choice([None, 1e-3])  # The second leaves much to long steps.
+    world = World(pages := draw.randint(4, 16), 4, policy, slowness=30, pauses=True, **options)
     world.scheduler._admission.check_wait = lambda *_: None  # Nothing is refused, however late.
     return world, 4 * pages
 
@@ -56,7 +57,7 @@ def test_whatever_is_admitted_finishes_with_the_right_tokens(seed, policy):
         if world.scheduler.tasks and draw.random() < 0.1:
             cancelled.add(victim := draw.choice(list(world.scheduler.tasks.values())))
             world.scheduler.remove(victim)
-        world.step(abandon=draw.random() < 0.2)
+        world.step(abandon=draw.random() < 0.2, pause_after=draw.randint(1, 10))
         world.check_pages()
     run_until(world, lambda: not world.scheduler.tasks, within_s=5000)
     world.check_pages()

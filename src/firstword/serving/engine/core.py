@@ -49,7 +49,9 @@ class EngineCore:
 
     def add(self, requests: Sequence[Request], now_s: float) -> list[Task]:
         """Admits all of them, or raises Overloaded."""
-        return self.scheduler.add(requests, now_s)
+        tasks = self.scheduler.add(requests, now_s)
+        self.speculator.note_arrival(tasks[0], now_s)
+        return tasks
 
     def replaced_by(self, request: Request) -> list[Task]:
         """The read-aheads that have its cache key. It changes nothing."""

@@ -1,18 +1,30 @@
 """Decides whether one more draft token is worth its place in a step."""
 
+from dataclasses import dataclass
+
 from firstword.serving.scheduling.cost import CostModel, StepShape
 
-MARGIN = 1.15  # Chances and costs are both estimates, so a draft must pay with some to spare.
-MAX_SLOWDOWN = 2.25  # Drafts may make a step this many times longer, since arrivals wait for it.
+
+@dataclass(frozen=True, slots=True)
+class DraftLimits:
+    margin: float  # Chances and costs are both estimates, so a draft must pay with some to spare.
+    slowdown: float  # Drafts may make a step this many times longer, since arrivals wait for it.
+
+
+QUIET = DraftLimits(margin=1.15, slowdown=2.25)
+# Under load, the time of a draft that misses is also taken from somebody's first token.
+BUSY = DraftLimits(margin=2.0, slowdown=1.5)
 
 
 class DraftBudget:
     """A draft is worth it if it raises the tokens a second that the step is expected to yield."""
 
-    def __init__(self, cost: CostModel, shape: StepShape, most_tokens: int) -> None:
+    def __init__(
+        self, cost: CostModel, shape: StepShape, most_tokens: int, limits: DraftLimits = QUIET
+    ) -> None:
         self._cost, self._shape, self._most_tokens = cost, shape, most_tokens
         self._expected_tokens = float(shape.outputs)
-        self._drafting_s = 0.0
+        self._limits, self._drafting_s = limits, 0.0
         self.plain_s = self._verify_s = cost.seconds(shape)
 
     def allows(self, position: int, chance: float, drafting_s: float) -> bool:
@@ -21,8 +33,8 @@ class DraftBudget:
         extra_s = self._cost.seconds(self._with(position)) - self._verify_s + drafting_s
         return (
             self._shape.tokens < self._most_tokens
-            and step_s + extra_s <= MAX_SLOWDOWN * self.plain_s
-            and chance / extra_s > MARGIN * self._expected_tokens / step_s
+            and step_s + extra_s <= self._limits.slowdown * self.plain_s
+            and chance / extra_s > self._limits.margin * self._expected_tokens / step_s
         )
 
     def spend(self, position: int, chance: float, drafting_s: float) -> None:
