@@ -109,7 +109,7 @@ def test_the_oldests_turn_is_short_and_comes_in_time():
         if step.segments[0].task_id == oldest.id:
             assert not step.pausable
             served_s = world.now_s
-        assert world.now_s - served_s < 2.5
+        assert world.now_s - served_s < 1.2 + 0.25  # And an ordinary step.
     assert served_s
 
 

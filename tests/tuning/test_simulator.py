@@ -1,8 +1,10 @@
-from dataclasses import replace
+import json
+from dataclasses import asdict, replace
 from itertools import pairwise
 
 import pytest
 
+from firstword.records.codec import decode
 from firstword.records.record import Outcome
 from firstword.serving.scheduling.cost import StepShape
 from firstword.serving.scheduling.routing import Offer, earliest
@@ -11,7 +13,7 @@ from firstword.tools.bench.plan import Load, Point, Traffic
 from firstword.tools.simulator import replica
 from firstword.tools.simulator.clients import TrafficWindow, simulate
 from firstword.tools.simulator.runs import Simulation
-from firstword.tools.simulator.speed import DraftProfile
+from firstword.tools.simulator.speed import DraftProfile, Speed
 from firstword.tools.tuning.profile import bottleneck, profile_of
 from tests.tuning.made_up import GOAL, speed, window
 
@@ -35,6 +37,14 @@ def test_a_lone_request_takes_its_step_and_the_hosts_time():
         32,
         31,
     )
+
+
+def test_a_speed_stored_without_its_layers_opens_and_keeps_its_key():
+    stored = json.loads(json.dumps(asdict(pausing := speed(pausable_layers=30))))
+    assert decode(Speed, stored) == pausing
+    del stored["pausable_layers"]
+    assert decode(Speed, stored) == speed()
+    assert repr(pausing) == repr(speed())
 
 
 def test_a_run_repeats_exactly_and_only_its_noise_seed_changes_it():

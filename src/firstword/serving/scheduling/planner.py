@@ -83,10 +83,8 @@ class Planner:
         long_s, start = self._lineup.long_s, task.computed
         most = max(ordinary, self._cost.tokens_within(long_s, self._shape, start, self._max_tokens))
         count = math.ceil(wanted / math.ceil(wanted / most))  # Even steps leave no short last one.
-        fits = (
-            self._cache.missing_pages(task.page_table, start + count) <= self._cache.available_pages
-        )
-        return count if fits else 0
+        missing = self._cache.missing_pages(task.page_table, start + count)
+        return count if missing <= self._cache.available_pages else 0
 
     def _unstick(self, oldest: Task) -> None:
         """If the line is stuck for want of pages, it is the oldest task that will free some."""
@@ -135,7 +133,7 @@ class Planner:
             if self._next_page(task) in self._pages_in_flight:
                 return 0  # Another task computes that page in this step.
             self._cache.copy_on_write(task.page_table, task.tokens, task.reusable)
-        return min(task.segment_end, len(task.tokens) - (not may_draw)) - task.computed
+        return min(task.segment_end - task.computed, task.remaining - (0 if may_draw else 1))
 
     def _next_page(self, task: Task) -> object:
         size, table = self._cache.page_tokens, task.page_table

@@ -92,7 +92,7 @@ class Deadline:
     whatever one caller asks for.
 
     Long steps. While nobody decodes, the task that leads by rank may run alone past that budget:
-    for `patience`, or without limit if it is the oldest.
+    until the oldest task's turn, or without limit if it is the oldest itself.
 
     New decodes. One more task may start decoding while
 
@@ -124,10 +124,11 @@ class Deadline:
         )
         order = _ranked(queue.prefilling, self._ranks(queue.prefilling, queue))
         oldest_leads = order[:1] == list(queue.prefilling[:1])
-        if oldests_turn := self._is_oldests_turn(queue):
+        until_turn_s = self._until_oldests_turn_s(queue)
+        if oldests_turn := until_turn_s < 0:
             order.insert(0, order.pop(order.index(queue.prefilling[0])))
         if not decoding:
-            long_s = math.inf if oldest_leads else 0.0 if oldests_turn else self.patience_s
+            long_s = math.inf if oldest_leads else max(0.0, until_turn_s)
             return Ordering(order, budget_s, long_s=long_s)
         room_s = alone_s + self.decode_share * (pace_s - alone_s) - decode_s
         new_decodes = math.ceil(room_s / cost.decode_s(shape.keys // shape.tokens))
@@ -166,13 +167,13 @@ class Deadline:
         """
         return self.overload_share if queue.overloaded else max(1 - queue.on_time_share, 0.25)
 
-    def _is_oldests_turn(self, queue: Queue) -> bool:
+    def _until_oldests_turn_s(self, queue: Queue) -> float:
         if not queue.prefilling:
-            return False
+            return math.inf
         oldest = queue.prefilling[0]
         waited_s = queue.now_s - oldest.request.arrival_s - oldest.held_s - oldest.prefill_s
         patience_s = self.patience_s * (1 - waited_s / max(queue.max_wait_s, self.step_s))
-        return queue.now_s - queue.oldest_served_s > max(self.step_s / 2, patience_s)
+        return max(self.step_s / 2, patience_s) - (queue.now_s - queue.oldest_served_s)
 
     def _rank(self, task: Task) -> float:
         return task.deadline_s + task.held_s + self.short_first * task.prefill_left_s

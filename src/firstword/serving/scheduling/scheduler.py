@@ -249,7 +249,7 @@ class Scheduler:
             task = self.tasks[segment.task_id]
             task.served_s = now_s
             if not task.generated:
-                own = StepShape.of([segment]) if len(step.segments) > 1 else shape
+                own = shape if step.pausable else StepShape.of([segment])
                 share = self.cost.seconds(own) / self.cost.seconds(shape)
                 task.prefill_s += share * elapsed_s
                 if not task.background:
@@ -302,11 +302,8 @@ class Scheduler:
         self._predict(task)
 
     def _predict(self, task: Task) -> None:
-        task.prefill_left_s = self.cost.prefill_s(task.computed, len(task.tokens))
-        if task.paused:
-            task.prefill_left_s -= (1 - task.share) * self.cost.prefill_s(
-                task.computed, task.paused.end
-            )
+        next_s = task.share * self.cost.prefill_s(task.computed, task.segment_end)
+        task.prefill_left_s = next_s + self.cost.prefill_s(task.segment_end, len(task.tokens))
 
     def _list_of(self, task: Task) -> list[Task]:
         if task.background:
