@@ -15,6 +15,7 @@ from benchmarks.yardstick import TextFile, reference_manual
 from firstword.serving.assembly import pack
 from firstword.serving.backends.cpu._native import PAGE_TOKENS
 from firstword.serving.backends.cpu.backend import CpuBackend
+from firstword.serving.backends.cpu.kv_check import usual_kv_precision
 from firstword.serving.models.loading import load_checkpoint
 from firstword.serving.scheduling.sampling import Sampling
 from firstword.serving.scheduling.step import Draw, Segment, Step
@@ -81,6 +82,7 @@ def mean_kl(reference: torch.Tensor, logits: Logits) -> float:
 def main(
     model: Annotated[str, typer.Argument(help="As for `serve`. A GGUF file is its own reference.")],
     precision: Annotated[list[str] | None, typer.Option(help="q8 unless given.")] = None,
+    kv_precision: Annotated[list[str] | None, typer.Option(help="As served unless given.")] = None,
     llama_cpp: Annotated[
         list[Path] | None, typer.Option(help="A GGUF file to run with llama-cpp-python.")
     ] = None,
@@ -105,8 +107,10 @@ def main(
 
     for name in precision or ["q8"]:
         packed = pack(checkpoint, vocabulary, template, name, THREADS)
-        backend = CpuBackend(architecture, packed, name, CHAT_TOKENS // PAGE_TOKENS, THREADS)
-        report(name, packed.size_bytes, our_forward(backend, architecture.vocabulary_size))
+        for kv in kv_precision or [usual_kv_precision(packed)]:
+            backend = CpuBackend(architecture, packed, name, CHAT_TOKENS // PAGE_TOKENS, THREADS, kv)
+            forward = our_forward(backend, architecture.vocabulary_size)
+            report(backend.description, packed.size_bytes, forward)
     for path in llama_cpp or ():
         report(path.name, path.stat().st_size, llama_cpp_forward(path))
 

@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(firstword LANGUAGES CXX)
 
-option(FIRSTWORD_EMULATE_AVX512 "Run the AVX-512 kernels through SIMDe, to test them" OFF)
+option(FIRSTWORD_EMULATE "Run every x86 kernel on AVX2, through stand-ins, to test it" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -10,8 +10,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
 
 add_library(core STATIC
-  attention.cpp packing.cpp projector.cpp sampler.cpp thread_pool.cpp transformer.cpp
-  kernels/available.cpp kernels/reference.cpp)
+  attention.cpp packing.cpp projector.cpp sampler.cpp self_check.cpp thread_pool.cpp
+  transformer.cpp kernels/available.cpp kernels/reference.cpp)
 target_include_directories(core PUBLIC .)
 target_link_libraries(core PUBLIC Threads::Threads)
 # A multiply and an add are fused only where the source says so. Left to the compiler, a token could
@@ -19,22 +19,29 @@ target_link_libraries(core PUBLIC Threads::Threads)
 target_compile_options(core PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno)
 
 function(add_instruction_set source)
-  target_sources(core PRIVATE ${source})
-  set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${ARGN}")
+  if(FIRSTWORD_EMULATE)
+    set(ARGN -mavx2 -mfma -Wno-psabi)
+  endif()
+  target_sources(core PRIVATE simd/${source})
+  set_source_files_properties(simd/${source} PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()
 
+if(FIRSTWORD_EMULATE)
+  target_compile_definitions(core PRIVATE FIRSTWORD_EMULATE)
+endif()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(simd/avx2.cpp -mavx2 -mfma)
-  if(FIRSTWORD_EMULATE_AVX512)
-    target_compile_definitions(core PRIVATE FIRSTWORD_EMULATE_AVX512)
-    add_instruction_set(simd/avx512.cpp -mavx2 -mfma -Wno-psabi)
-  else()
-    # GCC 12 warns of its own intrinsics' undefined lanes.
-    add_instruction_set(simd/avx512.cpp -mavx512f -mavx512bw -mavx512vnni -mfma -Wno-uninitialized
-      $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
-  endif()
+  # GCC 12 warns of its own intrinsics' undefined lanes.
+  set(avx512 -mavx512f -mavx512bw -mfma -Wno-uninitialized
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  add_instruction_set(avx2.cpp -mavx2 -mfma)
+  add_instruction_set(avx_vnni.cpp -mavx2 -mfma -mavxvnni)
+  add_instruction_set(avx512.cpp ${avx512})
+  add_instruction_set(avx512_vnni.cpp ${avx512} -mavx512vnni)
+  add_instruction_set(amx.cpp ${avx512} -mavx512vnni -mamx-tile -mamx-int8)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_instruction_set(simd/neon.cpp -march=armv8.2-a+dotprod)
+  add_instruction_set(neon.cpp -march=armv8.2-a+dotprod)
+  add_instruction_set(i8mm.cpp -march=armv8.2-a+dotprod+i8mm)
 endif()
 
 if(SKBUILD)

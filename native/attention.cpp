@@ -2,29 +2,10 @@
 
 #include <numbers>
 
+#include "division.h"
+
 namespace firstword {
 namespace {
-
-// A segment this short (a decode) cannot keep every thread busy, so each span of its keys becomes a
-// task of its own, as in flash-decoding.
-constexpr int kLongestSplitSegment = 8;
-
-// Online softmax: rescales both parts to the larger maximum and adds them. Spans always merge from
-// first to last, however they were split into tasks, so the rounding is always the same.
-void merge(Partial& into, const Partial& next, int width) {
-    if (next.total == 0) return;
-    if (into.total == 0) {
-        std::copy_n(next.mix, width, into.mix);
-        into = {next.largest, next.total, into.mix};
-        return;
-    }
-    const float shrink = std::exp2(std::max(-100.0f, -std::abs(into.largest - next.largest)));
-    const bool rises = next.largest > into.largest;
-    const float old_share = rises ? shrink : 1, new_share = rises ? 1 : shrink;
-    for (int i = 0; i < width; ++i) into.mix[i] = into.mix[i] * old_share + next.mix[i] * new_share;
-    into.total = into.total * old_share + next.total * new_share;
-    into.largest = std::max(into.largest, next.largest);
-}
 
 void apply_rope(float* __restrict low, float* __restrict high, const float* cosines,
                 const float* sines, int pairs) {
@@ -39,20 +20,19 @@ void apply_rope(float* __restrict low, float* __restrict high, const float* cosi
 
 HeadPage* Attention::head_page(int page, int layer, int kv_head) const {
     const size_t index = (page * model_.layers.size() + layer) * shape_.kv_heads + kv_head;
-    return reinterpret_cast<HeadPage*>(kv_pool_ + index * HeadPage::bytes(shape_.head_width()));
+    return reinterpret_cast<HeadPage*>(kv_pool_ + index * HeadPage::bytes(shape_.head()));
 }
 
 int Attention::first_key(int token, int window) const {
     return std::max(0, tokens_[token].position + 1 - window);
 }
 
-void Attention::begin_step(std::span<const Segment> segments) {
-    segments_ = segments;
+void Attention::begin_step(std::span<const Segment* const> segments) {
     tokens_.clear();
-    for (const Segment& segment : segments) {
-        for (int i = 0; i < segment.length(); ++i) tokens_.push_back({&segment, segment.start + i});
+    for (const Segment* segment : segments) {
+        for (int i = 0; i < segment->length(); ++i) tokens_.push_back({segment, segment->start + i});
     }
-    queries_.reshape(tokens_.size() * shape_.heads, shape_.head_width());
+    queries_.reshape(tokens_.size() * shape_.heads, shape_.head().bytes());
     query_scales_.reshape(tokens_.size(), shape_.heads);
 
     const size_t rotaries = model_.rotaries.size();
@@ -68,139 +48,157 @@ void Attention::begin_step(std::span<const Segment> segments) {
     });
 }
 
-// Applies the layer's QK norm, if any, and RoPE to a query or key head, then quantizes it to int16.
-float Attention::quantize_head(int layer, int token, const float* head, const float* norm,
-                               int16_t* shorts) const {
+// A query or a key first gets the layer's QK norm, if any, and RoPE.
+Scale Attention::quantize(int layer, int token, HeadKind kind, const float* head,
+                          std::byte* numbers) const {
     alignas(64) float values[kLargestHead];
-    std::fill(std::copy_n(head, shape_.head_size, values), values + shape_.head_width(), 0.0f);
-    if (norm) normalize(kernels_, values, shape_.head_size, norm, shape_.norm_epsilon, values);
-
-    const int rotary = model_.layers[layer].rotary;
-    const int pairs = model_.rotaries[rotary].frequencies.size();
-    const float* cosines = rope_[token * model_.rotaries.size() + rotary];
-    apply_rope(values, values + pairs, cosines, cosines + pairs, pairs);
-    return kernels_.quantize_int16(values, shape_.head_width(), kKeyLength, shorts);
+    std::fill(std::copy_n(head, shape_.head_size, values), values + shape_.head().width, 0.0f);
+    if (kind != HeadKind::kValue) {
+        const Layer& weights = model_.layers[layer];
+        if (const float* norm = kind == HeadKind::kKey ? weights.key_norm : weights.query_norm) {
+            normalize(kernels_, values, shape_.head_size, norm, shape_.norm_epsilon, values);
+        }
+        const int pairs = model_.rotaries[weights.rotary].frequencies.size();
+        const float* cosines = rope_[token * model_.rotaries.size() + weights.rotary];
+        apply_rope(values, values + pairs, cosines, cosines + pairs, pairs);
+    }
+    return kernels_.quantize_head(shape_.head(), kind, values, numbers);
 }
 
-void Attention::store(int layer, const Rows<float>& query_keys, const Rows<float>& values) {
-    const Layer& weights = model_.layers[layer];
-    const int size = shape_.head_size, width = shape_.head_width();
-    const float score_scale = shape_.attention_scale * std::numbers::log2e_v<float>;
-    pool_.for_each(tokens_.size(), [&](int token) {
-        for (int head = 0; head < shape_.heads; ++head) {
-            query_scales_[token][head] =
-                score_scale * quantize_head(layer, token, query_keys[token] + head * size,
-                                            weights.query_norm,
-                                            queries_[token * shape_.heads + head]);
+void Attention::store(int layer, int tokens, const Rows<float>& query_keys,
+                      const Rows<float>& values) {
+    const HeadFormat format = shape_.head();
+    const int size = shape_.head_size, group = shape_.group();
+    const float score_scale =
+        shape_.attention_scale * std::numbers::log2e_v<float> / format.transform_size();
+    const auto store_head = [&](int token, int kv_head) {
+        for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+            Scale& scale = query_scales_[token][head];
+            scale = quantize(layer, token, HeadKind::kQuery, query_keys[token] + head * size,
+                             queries_[token * shape_.heads + head]);
+            scale.scale *= score_scale;
         }
         const auto [segment, position] = tokens_[token];
         const int slot = position % kPageTokens;
-        for (int head = 0; head < shape_.kv_heads; ++head) {
-            HeadPage& page = *head_page(segment->pages[position / kPageTokens], layer, head);
-            alignas(64) int16_t key[kLargestHead], value[kLargestHead];
-            alignas(64) float padded[kLargestHead];
-            page.key_scales[slot] =
-                quantize_head(layer, token, query_keys[token] + (shape_.heads + head) * size,
-                              weights.key_norm, key);
-            std::fill(std::copy_n(values[token] + head * size, size, padded), padded + width, 0.0f);
-            page.value_scales[slot] = kernels_.quantize_int16(padded, width, kValueLength, value);
-            for (int base = 0; base < width; base += 16) {
-                int16_t* keys = page.shorts() + HeadPage::key_index(slot, base);
-                int16_t* mixed = page.shorts() + HeadPage::value_index(width, slot, base);
-                for (int i = 0; i < 16; ++i) {
-                    keys[HeadPage::key_index(0, i)] = key[base + i];
-                    mixed[2 * i] = value[base + i];
-                }
-            }
+        HeadPage& page = *head_page(segment->pages[position / kPageTokens], layer, kv_head);
+        alignas(64) int16_t key[kLargestHead], value[kLargestHead];
+        const auto rounded = [&](HeadKind kind, const float* head, int16_t* numbers) {
+            return quantize(layer, token, kind, head, reinterpret_cast<std::byte*>(numbers)).scale;
+        };
+        page.key_scales[slot] =
+            rounded(HeadKind::kKey, query_keys[token] + (shape_.heads + kv_head) * size, key);
+        page.value_scales[slot] = rounded(HeadKind::kValue, values[token] + kv_head * size, value);
+        if (format.number_bytes == 2) return page.write(slot, format.width, key, value);
+        page.write(slot, format.width, reinterpret_cast<int8_t*>(key),
+                   reinterpret_cast<int8_t*>(value));
+    };
+    // The tokens of a page share its cache lines, so a task takes a page's worth of them.
+    pool_.for_each(divide_up(tokens, kPageTokens) * shape_.kv_heads, [&](int task) {
+        const int first = task / shape_.kv_heads * kPageTokens;
+        for (int token = first; token < std::min(tokens, first + kPageTokens); ++token) {
+            store_head(token, task % shape_.kv_heads);
         }
     });
 }
 
-void Attention::plan(int first_token, int tokens, int window, bool split) {
-    const int group = shape_.heads / shape_.kv_heads, queries = tokens * group;
-    const int first_span = first_key(first_token, window) / kSpanTokens;
-    const int end_span = tokens_[first_token + tokens - 1].position / kSpanTokens + 1;
-    const int parts = split ? end_span - first_span : 1;
-    for (int i = 0; i < tokens; ++i) {
-        results_.push_back({partials_planned_ + i * group, parts * queries, parts, queries});
-    }
-    for (int head = 0; head < shape_.kv_heads; ++head) {
-        for (int span = first_span; span < first_span + parts; ++span) {
+// Tasks go head by head, so that a thread keeps reading the same keys.
+void Attention::plan(int first_token, int tokens, int window) {
+    const int group = shape_.group(), end = first_token + tokens, threads = pool_.size();
+    const int run = attention_tokens(tokens, shape_.kv_heads, group, kernels_.tile_tokens, threads);
+    const bool split = splits_spans(divide_up(tokens, run) * shape_.kv_heads, threads);
+    const size_t first_task = tasks_.size(), first_result = results_.size();
+    int partials = 0;  // of one KV head
+    for (int first = first_token; first < end; first += run) {
+        const int count = std::min(run, end - first);
+        const int first_span = first_key(first, window) / kSpanTokens;
+        const int end_span = tokens_[first + count - 1].position / kSpanTokens + 1;
+        const int parts = split ? end_span - first_span : 1;
+        for (int i = 0; i < count; ++i) {
+            results_.push_back({partials_planned_ + partials + i * group, 0, parts, count * group});
+        }
+        for (int span = first_span; span < first_span + parts; ++span, partials += count * group) {
             tasks_.push_back(
-                {first_token, tokens, head, span, split ? span + 1 : end_span, partials_planned_});
-            partials_planned_ += queries;
+                {first, count, 0, span, split ? span + 1 : end_span, partials_planned_ + partials});
         }
     }
+    for (Result& result : std::span(results_).subspan(first_result)) result.kv_stride = partials;
+    for (size_t i = first_task, own = tasks_.size() - i; i < first_task + own * (shape_.kv_heads - 1);
+         ++i) {
+        Task& task = tasks_.emplace_back(Task(tasks_[i]));
+        ++task.kv_head;
+        task.first_partial += partials;
+    }
+    partials_planned_ += partials * shape_.kv_heads;
 }
 
-void Attention::attend(int layer, bool outputs_only) {
+void Attention::attend(int layer, std::span<const Segment* const> segments, bool outputs_only) {
     tasks_.clear();
     results_.clear();
     partials_planned_ = 0;
-    const int tokens_per_task = kMostQueries / (shape_.heads / shape_.kv_heads);
     int end = 0;
-    for (const Segment& segment : segments_) {
-        end += segment.length();
-        const int count = outputs_only ? segment.outputs : segment.length();
-        for (int first = end - count; first < end; first += tokens_per_task) {
-            plan(first, std::min(tokens_per_task, end - first), model_.layers[layer].window,
-                 count <= kLongestSplitSegment);
-        }
+    for (const Segment* segment : segments) {
+        end += segment->length();
+        const int count = outputs_only ? segment->outputs : segment->length();
+        if (count > 0) plan(end - count, count, model_.layers[layer].window);
     }
-    partials_.resize(partials_planned_);
-    mixes_.reshape(partials_planned_, shape_.head_width());
-    pool_.for_each(tasks_.size(), [&](int task) { run(tasks_[task], layer); });
+    partials_.resize(std::max<size_t>(partials_.size(), partials_planned_));
+    mixes_.reshape(partials_planned_, shape_.head().width);
+    pool_.for_each(tasks_.size(), [&](int task) { run(task, layer); });
 }
 
-void Attention::run(const Task& task, int layer) {
-    const int group = shape_.heads / shape_.kv_heads, count = task.tokens * group;
-    const int width = shape_.head_width(), window = model_.layers[layer].window;
-    const std::vector<int>& page_table = tokens_[task.first_token].segment->pages;
-
-    alignas(64) float mixes[kMostQueries * kLargestHead];
-    Partial latest[kMostQueries];
-    Partial* merged = &partials_[task.first_partial];
-    for (int i = 0; i < count; ++i) {
-        latest[i].mix = mixes + i * width;
-        merged[i].mix = mixes_[task.first_partial + i];
+SpanPages Attention::pages_of(const Task& task, int span, int layer) const {
+    const Token& last = tokens_[task.first_token + task.tokens - 1];
+    const int first = span * kSpanPages, window = model_.layers[layer].window;
+    SpanPages found;
+    found.begin = std::max(0, first_key(task.first_token, window) / kPageTokens - first);
+    found.end = std::min(kSpanPages, last.position / kPageTokens + 1 - first);
+    for (int i = found.begin; i < found.end; ++i) {
+        found.pages[i] = head_page(last.segment->pages[first + i], layer, task.kv_head);
     }
+    return found;
+}
 
+void Attention::run(int index, int layer) {
+    const Task& task = tasks_[index];
+    const int group = shape_.group(), count = task.tokens * group;
+    const int window = model_.layers[layer].window;
+    Partial* results = &partials_[task.first_partial];
+    Query queries[kMostQueries];
+    for (int i = 0; i < count; ++i) {
+        const int token = task.first_token + i / group, head = task.kv_head * group + i % group;
+        queries[i] = {queries_[token * shape_.heads + head], query_scales_[token][head], 0, 0};
+        results[i] = {0, 0, mixes_[task.first_partial + i]};
+    }
+    SpanPages next = pages_of(task, task.first_span, layer);
     for (int span = task.first_span; span < task.end_span; ++span) {
-        const HeadPage* pages[kSpanPages] = {};
-        const int page_count = std::min<int>(kSpanPages, page_table.size() - span * kSpanPages);
-        for (int i = 0; i < page_count; ++i) {
-            pages[i] = head_page(page_table[span * kSpanPages + i], layer, task.kv_head);
-        }
         const auto in_span = [&](int key) {
             return std::clamp(key - span * kSpanTokens, 0, kSpanTokens);
         };
-        Query queries[kMostQueries], *query = queries;
-        for (int token = task.first_token; token < task.first_token + task.tokens; ++token) {
-            for (int head = task.kv_head * group; head < (task.kv_head + 1) * group; ++head) {
-                *query++ = {queries_[token * shape_.heads + head], query_scales_[token][head],
-                            in_span(first_key(token, window)),
-                            in_span(tokens_[token].position + 1)};
+        for (int token = task.first_token, i = 0; i < count; ++token) {
+            const int begin = in_span(first_key(token, window));
+            const int end = in_span(tokens_[token].position + 1);
+            for (int head = 0; head < group; ++head, ++i) {
+                queries[i].begin = begin;
+                queries[i].end = end;
             }
         }
-        const bool first = span == task.first_span;
-        kernels_.attend({pages, width, queries, count, first ? merged : latest});
-        for (int i = 0; !first && i < count; ++i) merge(merged[i], latest[i], width);
+        const SpanPages own = next;
+        if (span + 1 < task.end_span) {
+            next = pages_of(task, span + 1, layer);
+        } else if (index + 1 < std::ssize(tasks_)) {  // it is likely to be this thread's next
+            next = pages_of(tasks_[index + 1], tasks_[index + 1].first_span, layer);
+        }
+        kernels_.attend({shape_.head(), &own, &next, queries, count, results});
     }
 }
 
-void Attention::result(int index, float* heads) const {
+void Attention::result(int index, float* heads) {
     const Result& result = results_[index];
-    const int group = shape_.heads / shape_.kv_heads;
+    const int group = shape_.group();
     for (int head = 0; head < shape_.heads; ++head) {
-        const Partial* parts =
-            &partials_[result.first + head / group * result.kv_stride + head % group];
-        Partial whole = parts[0];
-        for (int i = 1; i < result.count; ++i) {
-            merge(whole, parts[i * result.stride], shape_.head_size);
-        }
-        const float inverse = 1 / whole.total;
-        float* output = heads + head * shape_.head_size;
-        for (int i = 0; i < shape_.head_size; ++i) output[i] = whole.mix[i] * inverse;
+        Partial* parts = &partials_[result.first + head / group * result.kv_stride + head % group];
+        kernels_.finish_head(shape_.head(), parts, result.count, result.stride);
+        std::copy_n(parts->mix, shape_.head_size, heads + head * shape_.head_size);
     }
 }
 

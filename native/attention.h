@@ -15,16 +15,17 @@ class Attention {
     Attention(const Model& model, std::byte* kv_pool, const Kernels& kernels, ThreadPool& pool)
         : model_(model), shape_(model.shape), kv_pool_(kv_pool), kernels_(kernels), pool_(pool) {}
 
-    void begin_step(std::span<const Segment> segments);
+    void begin_step(std::span<const Segment* const> segments);
 
-    // Takes each token's queries, keys and values, and writes the keys and values to their pages.
-    void store(int layer, const Rows<float>& query_keys, const Rows<float>& values);
+    // Takes the queries, keys and values of the first `tokens`, and writes the last two to pages.
+    void store(int layer, int tokens, const Rows<float>& query_keys, const Rows<float>& values);
 
-    // Attends for every token of the step, or only for those that need logits.
-    void attend(int layer, bool outputs_only);
+    // Attends for every token of the segments, or only for those that need logits. They must be
+    // the first of the step's.
+    void attend(int layer, std::span<const Segment* const> segments, bool outputs_only);
 
-    // The output for the index-th token that `attend` covered. May be called in parallel.
-    void result(int index, float* heads) const;
+    // The output for the index-th token that `attend` covered. Call it once for each, in parallel.
+    void result(int index, float* heads);
 
   private:
     struct Token {
@@ -42,10 +43,10 @@ class Attention {
     };
 
     HeadPage* head_page(int page, int layer, int kv_head) const;
-    float quantize_head(int layer, int token, const float* head, const float* norm,
-                        int16_t* shorts) const;
-    void plan(int first_token, int tokens, int window, bool split);
-    void run(const Task& task, int layer);
+    Scale quantize(int layer, int token, HeadKind kind, const float* head, std::byte* numbers) const;
+    void plan(int first_token, int tokens, int window);
+    SpanPages pages_of(const Task& task, int span, int layer) const;
+    void run(int index, int layer);
     int first_key(int token, int window) const;
 
     const Model& model_;
@@ -54,11 +55,10 @@ class Attention {
     const Kernels& kernels_;
     ThreadPool& pool_;
 
-    std::span<const Segment> segments_;
     std::vector<Token> tokens_;
-    Rows<float> rope_;  // [token, rotary]: cosines, then sines
-    Rows<int16_t> queries_;
-    Rows<float> query_scales_;
+    Rows<float> rope_;         // [token, rotary]: cosines, then sines
+    Rows<std::byte> queries_;  // [token, head]
+    Rows<Scale> query_scales_;
     std::vector<Task> tasks_;
     std::vector<Result> results_;
     std::vector<Partial> partials_;

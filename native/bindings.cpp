@@ -8,7 +8,9 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "division.h"
 #include "packing.h"
+#include "self_check.h"
 #include "transformer.h"
 
 namespace nb = nanobind;
@@ -76,7 +78,7 @@ Layer read_layer(const Weights& weights, const std::string& prefix, const Shape&
         .down = weights.matrix(prefix + "down", hidden, mlp_size),
         .mlp_output_norm = gains("mlp_output_norm", hidden),
     };
-    if ((layer.query_key.format == Format::kF32) != (layer.value.format == Format::kF32)) {
+    if (input_group_bytes(layer.query_key.format) != input_group_bytes(layer.value.format)) {
         throw std::invalid_argument("queries and values must read the same kind of input");
     }
     return layer;
@@ -86,10 +88,12 @@ Model read_model(const Weights& weights, const Shape& shape, int mlp_size, int v
                  const std::vector<Rotary>& rotaries,
                  const std::vector<std::pair<int, int>>& layers) {
     const auto within = [](long size, long most) { return size > 0 && size <= most; };
-    bool valid = within(shape.hidden_size, 1 << 20) && within(mlp_size, 1 << 20) &&
+    bool valid = within(shape.hidden_size, kMostColumns) && within(mlp_size, kMostColumns) &&
+                 within(long{shape.heads} * shape.head_size, kMostColumns) &&
+                 (shape.kv_bits == 8 || shape.kv_bits == 16) &&
                  within(vocabulary, 1 << 24) && within(shape.head_size, kLargestHead) &&
                  within(shape.kv_heads, 1 << 10) && shape.heads % shape.kv_heads == 0 &&
-                 within(shape.heads / shape.kv_heads, kMostQueries) && !layers.empty();
+                 within(shape.group(), kMostQueries) && !layers.empty();
     for (const Rotary& rotary : rotaries)
         valid &= 2 * std::ssize(rotary.frequencies) <= shape.head_size;
     for (const auto& [rotary, window] : layers)
@@ -123,38 +127,66 @@ struct Flag {
     std::atomic<bool> raised{false};
 };
 
+// Keeps a resumed segment's residuals alive.
+struct BoundSegment {
+    Segment segment;
+    std::optional<Array<const float>> residuals;
+};
+
 using SampleTuple = std::tuple<int, float, std::vector<std::pair<int, float>>>;
 
-std::optional<std::vector<SampleTuple>> run(Transformer& transformer,
-                                            const std::vector<Segment>& segments,
-                                            const std::vector<Draw>& draws, const Flag* abandon,
-                                            std::optional<Array<float>> logits) {
-    if (logits && logits->size() != draws.size() * transformer.model().head.rows) {
-        throw std::invalid_argument("the logits do not match the step");
+std::pair<int, std::vector<SampleTuple>> run(Transformer& transformer,
+                                             const std::vector<BoundSegment>& bound,
+                                             const std::vector<Draw>& draws, const Flag* interrupt,
+                                             std::optional<Array<float>> logits,
+                                             std::optional<Array<float>> residuals) {
+    const Model& model = transformer.model();
+    const auto data_of = [](const auto& array, size_t rows, size_t width) {
+        if (array && array->size() != rows * width) {
+            throw std::invalid_argument("an array does not match the step");
+        }
+        return array ? array->data() : nullptr;
+    };
+    std::vector<Segment> segments;
+    size_t tokens = 0;
+    for (const auto& [segment, resumed] : bound) {
+        segments.push_back(segment);
+        segments.back().residuals = data_of(resumed, segment.length(), model.shape.hidden_size);
+        tokens += segment.length();
     }
+    const Step step = {segments, draws, interrupt ? &interrupt->raised : nullptr,
+                       data_of(logits, draws.size(), model.head.rows),
+                       data_of(residuals, tokens, model.shape.hidden_size)};
     nb::gil_scoped_release released;
-    const auto samples = transformer.run(
-        {segments, draws, abandon ? &abandon->raised : nullptr, logits ? logits->data() : nullptr});
-    if (!samples) return std::nullopt;
+    const auto [layers_done, samples] = transformer.run(step);
     std::vector<SampleTuple> tuples;
-    for (const Sample& s : *samples) tuples.emplace_back(s.token, s.logprob, s.top_logprobs);
-    return tuples;
+    for (const Sample& s : samples) tuples.emplace_back(s.token, s.logprob, s.top_logprobs);
+    return {layers_done, tuples};
 }
 
 void bind_records(nb::module_& module) {
     nb::enum_<Format>(module, "Format")
         .value("f32", Format::kF32)
         .value("q8", Format::kQ8)
-        .value("q4", Format::kQ4);
+        .value("q4", Format::kQ4)
+        .value("q8_rows", Format::kQ8Rows);
     nb::enum_<Activation>(module, "Activation")
         .value("silu", Activation::kSilu)
         .value("gelu_tanh", Activation::kGeluTanh);
     nb::class_<Shape>(module, "Shape")
-        .def(nb::init<int, int, int, int, float, float, float, Activation>())
+        .def(nb::init<int, int, int, int, float, float, float, Activation, int>())
         .def("page_bytes", &Shape::page_bytes);
     nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, float>());
-    nb::class_<Segment>(module, "Segment")
-        .def(nb::init<int, std::vector<int>, std::vector<int>, int>());
+    nb::class_<BoundSegment>(module, "Segment")
+        .def(
+            "__init__",
+            [](BoundSegment* self, int start, std::vector<int> tokens, std::vector<int> pages,
+               int outputs, int layers_done, std::optional<Array<const float>> residuals) {
+                new (self) BoundSegment{
+                    {start, std::move(tokens), std::move(pages), outputs, layers_done}, residuals};
+            },
+            "start"_a, "tokens"_a, "pages"_a, "outputs"_a, "layers_done"_a = 0,
+            "residuals"_a = nb::none());
     nb::class_<Draw>(module, "Draw")
         .def(nb::init<>())
         .def_rw("key", &Draw::key)
@@ -198,6 +230,9 @@ void bind_transformer(nb::module_& module) {
         for (const Kernels* kernels : available_kernels()) names.emplace_back(kernels->name);
         return names;
     });
+    module.def("passes_self_check",
+               [](const std::string& name) { return passes_self_check(kernels_named(name)); });
+    module.def("q8_format", [](const std::string& name) { return kernels_named(name).q8_format; });
     nb::class_<ThreadPool>(module, "ThreadPool").def("__init__", [](ThreadPool* self, int threads) {
         new (self) ThreadPool(std::max(1, threads));
     });
@@ -208,19 +243,22 @@ void bind_transformer(nb::module_& module) {
                std::map<std::string, Format> formats, const Shape& shape, int mlp_size,
                int vocabulary, const std::vector<Rotary>& rotaries,
                const std::vector<std::pair<int, int>>& layers, const std::string& instruction_set) {
+                const Kernels& kernels = kernels_named(instruction_set);
+                for (const auto& [name, format] : formats) {
+                    if (format == Format::kQ8Rows && kernels.q8_format != format) {
+                        throw std::invalid_argument(name + " was packed for other kernels");
+                    }
+                }
                 new (self) Transformer(
                     read_model({arrays, formats}, shape, mlp_size, vocabulary, rotaries, layers),
                     std::as_writable_bytes(std::span(kv_pool.data(), kv_pool.size())),
-                    kernels_named(instruction_set), pool);
+                    kernels, pool);
             },
             "arrays"_a, "kv_pool"_a.noconvert(), "pool"_a, "formats"_a, "shape"_a, "mlp_size"_a,
             "vocabulary"_a, "rotaries"_a, "layers"_a, "instruction_set"_a, nb::keep_alive<1, 2>(),
             nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
-        .def_prop_ro("widest_tile",
-                     [](Transformer& self) { return self.projector().widest_tile(); })
-        .def("set_tile", [](Transformer& self, int tokens) { self.projector().set_tile(tokens); })
-        .def("run", run, "segments"_a, "draws"_a, "abandon"_a = nb::none(),
-             "logits"_a.noconvert() = nb::none());
+        .def("run", run, "segments"_a, "draws"_a, "interrupt"_a = nb::none(),
+             "logits"_a.noconvert() = nb::none(), "residuals"_a.noconvert() = nb::none());
 }
 
 }  // namespace

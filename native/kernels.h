@@ -10,61 +10,88 @@
 
 namespace firstword {
 
-enum class Activation { kSilu, kGeluTanh };
+// The encoded inputs of some tokens.
+struct Inputs {
+    std::byte* groups;  // F32Group, ByteGroup or RowGroup, at [group * stride + token]
+    int stride;
+    Scale* scales;  // for each token, with kQ8Rows
 
-// Neighbouring panels times some tokens: sums[panel * tokens + token][row].
-struct PanelProduct {
-    const void* tiles;
-    const void* inputs;  // F32Group for kF32, otherwise ByteGroup
-    int groups;
-    int input_stride;  // from one group of a token to its next, counted in groups
+    template <class Group>
+    Group* at(int group, int token) const {
+        return reinterpret_cast<Group*>(groups) + group * stride + token;
+    }
+};
+
+// A kernel may read this many groups past the last token's, and ignores what it finds.
+constexpr int kInputSlack = 32;
+
+// What becomes of a product. The last two write activation(first panel) * second panel.
+enum class Write { kStore, kAdd, kSiluGate, kGeluTanhGate };
+
+constexpr int kProductPanels = 2;
+constexpr int kProductRows = kProductPanels * kPanelRows;
+
+// One or two neighbouring panels, times some tokens.
+struct Product {
+    Format format;
+    const std::byte* weights;
+    int panels, groups;
+    const float* bias;  // optional
+    Inputs inputs;
     int tokens;
-    float (*sums)[kPanelRows];
-    int panels = 1;
-    int tile_tokens = 0;  // the most tokens in one register tile; zero for the default
+    Write write;
+    float* outputs;  // [token * output_stride + row]
+    size_t output_stride;
 };
 
 struct Query {
-    const int16_t* values;
-    float scale;  // turns a dot product into a base-2 score: it includes log2(e)
+    const std::byte* numbers;
+    Scale scale;  // turns a dot product into a base-2 score: it includes log2(e)
     int begin;    // it sees the keys in [begin, end), counted from the start of the span
     int end;
 };
 
 // The state of an online softmax over some keys. Attention's output is mix / total.
 struct Partial {
-    float largest;  // max(score)
-    float total;    // sum(2^(score - largest)); zero if it saw no key
+    float largest;  // ceil(max(score)), so that rescaling a Partial is exact
+    float total;    // sum(2^(score - largest)); zero if it has seen no key
     float* mix;     // sum(2^(score - largest) * value)
 };
 
-constexpr int kMostQueries = 48;
+// One head's keys and values in one span: the pages in [begin, end).
+struct SpanPages {
+    int begin = 0, end = 0;
+    const HeadPage* pages[kSpanPages];
+};
 
-// Up to kMostQueries queries, against one head's keys and values in one span.
 struct SpanAttention {
-    const HeadPage* const* pages;  // only those that a query sees are read
-    int width;
+    HeadFormat head;
+    const SpanPages* span;
+    const SpanPages* next;  // to prefetch
     const Query* queries;
     int count;
-    Partial* results;
+    Partial* results;  // each takes in this span's keys
 };
 
 struct Kernels {
     const char* name;
-    int widest_tile;  // in tokens
-    int tile_panels;  // how many panels one register tile covers
+    Format q8_format;  // the quicker of kQ8 and kQ8Rows. Those that name kQ8 cannot run the other.
+    int tile_tokens;   // how many tokens, or queries, one register tile covers
 
-    // group = int8(hadamard(values * balance)), for 64 values
-    void (*quantize_int8)(const float* values, const float* balance, ByteGroup* group);
-    void (*multiply)(Format format, const PanelProduct& product);
+    // Makes one token's inputs: int8(hadamard(values * balance)), or the values for kF32.
+    // It overwrites `scratch`, which is as long as `values` and may be the same.
+    void (*encode)(Format format, const float* values, const float* balance, int groups,
+                   float* scratch, const Inputs& inputs, int token);
+    void (*multiply)(const Product& product);
+
+    // numbers = round(hadamard(values) / scale). It overwrites `values`.
+    Scale (*quantize_head)(HeadFormat head, HeadKind kind, float* values, std::byte* numbers);
     void (*attend)(const SpanAttention& attention);
+    // Merges parts[0], parts[stride], ... in order, and leaves attention's output in the first mix.
+    void (*finish_head)(HeadFormat head, Partial* parts, int count, int stride);
 
     // In the following, `count` is a multiple of 16.
     float (*sum_squares)(const float* values, int count);
-    // shorts = round(values / scale), with scale = L2 norm / length. Returns the scale.
-    float (*quantize_int16)(const float* values, int count, float length, int16_t* shorts);
-    // gates = activation(gates) * ups
-    void (*gate)(Activation activation, float* gates, const float* ups, int count);
     float (*largest)(const float* values, int count);
     // sum(exp((value - top) * inverse_temperature)) over the values above `floor`
     float (*mass_above)(const float* values, int count, float floor, float top,
@@ -73,7 +100,7 @@ struct Kernels {
 
 extern const Kernels kReferenceKernels;
 
-// Those that this CPU can run, the fastest first and the reference kernels last.
+// Those that this CPU and its system allow, the fastest first and the reference kernels last.
 std::vector<const Kernels*> available_kernels();
 
 }  // namespace firstword

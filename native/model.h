@@ -7,6 +7,8 @@
 
 namespace firstword {
 
+enum class Activation { kSilu, kGeluTanh };
+
 struct Matrix {
     Format format = Format::kF32;
     int rows = 0, columns = 0;
@@ -44,11 +46,11 @@ struct Shape {
     int hidden_size, heads, kv_heads, head_size;
     float embedding_scale, norm_epsilon, attention_scale;
     Activation activation;
+    int kv_bits;  // 8 or 16
 
-    int head_width() const { return round_up(head_size, 16); }
-    size_t page_bytes(size_t layers) const {
-        return layers * kv_heads * HeadPage::bytes(head_width());
-    }
+    int group() const { return heads / kv_heads; }  // the query heads that share a KV head
+    HeadFormat head() const { return {round_up(head_size, 16), kv_bits / 8}; }
+    size_t page_bytes(size_t layers) const { return layers * kv_heads * HeadPage::bytes(head()); }
 };
 
 struct Model {
@@ -65,6 +67,9 @@ struct Segment {
     std::vector<int> tokens;
     std::vector<int> pages;  // of the whole sequence so far
     int outputs;             // how many of its last tokens need logits
+    // If it goes on from a pause: the layers that it has passed, and [token][hidden_size] after them.
+    int layers_done = 0;
+    const float* residuals = nullptr;
 
     int length() const { return static_cast<int>(tokens.size()); }
 };

@@ -24,11 +24,11 @@ inline int32_t nearest(float value) {
     return static_cast<int32_t>(std::bit_cast<uint32_t>(value + kRounder) - kRounderBits);
 }
 
-// The 64-point Hadamard transform. It spreads an outlier over its group, and as weights and
-// activations both get it, their product only grows by a factor of 64.
-inline void hadamard(float* group) {
-    for (int distance = 1; distance < kGroupSize; distance *= 2) {
-        for (int base = 0; base < kGroupSize; base += 2 * distance) {
+// The Hadamard transform spreads an outlier over its group. If both operands of a dot product get
+// it, or one vector gets it twice, the result only grows by a factor of `size`.
+inline void hadamard(float* group, int size = kGroupSize) {
+    for (int distance = 1; distance < size; distance *= 2) {
+        for (int base = 0; base < size; base += 2 * distance) {
             for (int i = base; i < base + distance; ++i) {
                 const float low = group[i], high = group[i + distance];
                 group[i] = low + high;

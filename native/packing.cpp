@@ -24,26 +24,33 @@ float length(const float* values, int count) {
     return std::sqrt(sum);
 }
 
-void pack_row(const Group& weights, int row, F32Tile& tile) {
-    for (int column = 0; column < kGroupSize; ++column) tile.weights[column][row] = weights[column];
-}
-
-void pack_row(const Group& original, int row, Q8Tile& tile) {
-    const Group weights = transformed(original);
+float peak_of(const Group& weights) {
     float peak = 0;
     for (float weight : weights) peak = std::max(peak, std::abs(weight));
-    const float longest =
-        std::max(length(&weights[0], kChainSize), length(&weights[kChainSize], kChainSize));
-    tile.scales[row] = to_bfloat16_up(
-        std::max({kSmallestScale, peak / kLargestByte, longest / kChainLengthUnrounded}));
+    return peak;
+}
 
-    const float inverse = 1 / from_bfloat16(tile.scales[row]);
+void round_to_bytes(const Group& weights, float scale, int row, auto& tile) {
+    const float inverse = 1 / scale;
     for (int quad = 0; quad < kQuads; ++quad) {
         for (int byte = 0; byte < 4; ++byte) {
             const int level = nearest(weights[element_at(quad, byte)] * inverse);
             tile.quads[quad][row][byte] = static_cast<uint8_t>(level + kWeightOffset);
         }
     }
+}
+
+void pack_row(const Group& weights, int row, F32Tile& tile) {
+    for (int column = 0; column < kGroupSize; ++column) tile.weights[column][row] = weights[column];
+}
+
+void pack_row(const Group& original, int row, Q8Tile& tile) {
+    const Group weights = transformed(original);
+    const float longest =
+        std::max(length(&weights[0], kChainSize), length(&weights[kChainSize], kChainSize));
+    tile.scales[row] = to_bfloat16_up(
+        std::max({kSmallestScale, peak_of(weights) / kLargestByte, longest / kChainLengthUnrounded}));
+    round_to_bytes(weights, from_bfloat16(tile.scales[row]), row, tile);
 }
 
 // The index of the nearest 4-bit level, for each half step from -32 to 32. Borders between levels
@@ -114,55 +121,73 @@ void pack_row(const Group& original, int row, Q4Tile& tile) {
 }
 
 template <class Tile>
-void pack_tiles(const float* weights, int rows, int columns, void* tiles, ThreadPool& pool) {
-    const size_t groups = divide_up(columns, kGroupSize);
-    pool.for_each(divide_up(rows, kPanelRows), [&](int panel) {
-        for (int row = panel * kPanelRows; row < (panel + 1) * kPanelRows; ++row) {
-            for (int column = 0; column < columns; column += kGroupSize) {
-                Group group{};
-                if (row < rows) {
-                    std::copy_n(weights + size_t(row) * columns + column,
-                                std::min(kGroupSize, columns - column), group.begin());
-                }
-                Tile& tile = static_cast<Tile*>(tiles)[panel * groups + column / kGroupSize];
-                pack_row(group, row % kPanelRows, tile);
-            }
-        }
-    });
-    pool.rest();
+void pack_groups(std::vector<Group>& groups, int row, std::byte* panel) {
+    for (size_t i = 0; i < groups.size(); ++i) {
+        pack_row(groups[i], row, reinterpret_cast<Tile*>(panel)[i]);
+    }
+}
+
+void pack_whole_row(std::vector<Group>& groups, int row, std::byte* panel) {
+    float peak = 0;
+    for (Group& group : groups) peak = std::max(peak, peak_of(group = transformed(group)));
+    const float scale = std::max(kSmallestScale, peak / kLargestByte);
+    reinterpret_cast<RowScales*>(panel)->scales[row] = scale;
+    auto* tiles = reinterpret_cast<RowTile*>(panel + sizeof(RowScales));
+    for (size_t i = 0; i < groups.size(); ++i) round_to_bytes(groups[i], scale, row, tiles[i]);
+}
+
+void read_bytes(const auto& tile, int row, float scale, const float* balance, float* weights) {
+    for (int i = 0; i < kGroupSize; ++i) {
+        weights[i] = tile.quads[i % kQuads][row][i / kQuads] - kWeightOffset;
+    }
+    hadamard(weights);
+    for (int i = 0; i < kGroupSize; ++i) weights[i] *= scale * balance[i];
 }
 
 }  // namespace
 
 void unpack_row(const Matrix& matrix, int row, float* weights) {
-    const size_t first_tile = size_t(row / kPanelRows) * matrix.groups();
-    const int lane = row % kPanelRows;
-    for (int group = 0; group < matrix.groups(); ++group, weights += kGroupSize) {
+    const std::byte* panel =
+        matrix.tiles + row / kPanelRows * panel_bytes(matrix.format, matrix.groups());
+    row %= kPanelRows;
+    for (int group = 0, first = 0; group < matrix.groups(); ++group, first += kGroupSize) {
         if (matrix.format == Format::kF32) {
-            const auto& tile = reinterpret_cast<const F32Tile*>(matrix.tiles)[first_tile + group];
-            for (int i = 0; i < kGroupSize; ++i) weights[i] = tile.weights[i][lane];
-            continue;
+            const auto& tile = reinterpret_cast<const F32Tile*>(panel)[group];
+            for (int i = 0; i < kGroupSize; ++i) weights[first + i] = tile.weights[i][row];
+        } else if (matrix.format == Format::kQ8) {
+            const auto& tile = reinterpret_cast<const Q8Tile*>(panel)[group];
+            read_bytes(tile, row, from_bfloat16(tile.scales[row]), matrix.balance + first,
+                       weights + first);
+        } else {
+            const auto& tile = reinterpret_cast<const RowTile*>(panel + sizeof(RowScales))[group];
+            read_bytes(tile, row, reinterpret_cast<const RowScales*>(panel)->scales[row],
+                       matrix.balance + first, weights + first);
         }
-        const auto& tile = reinterpret_cast<const Q8Tile*>(matrix.tiles)[first_tile + group];
-        for (int i = 0; i < kGroupSize; ++i) {
-            weights[i] = tile.quads[i % kQuads][lane][i / kQuads] - kWeightOffset;
-        }
-        hadamard(weights);
-        const float scale = from_bfloat16(tile.scales[lane]);
-        for (int i = 0; i < kGroupSize; ++i)
-            weights[i] *= scale * matrix.balance[group * kGroupSize + i];
     }
 }
 
 size_t packed_bytes(Format format, int rows, int columns) {
-    return tile_bytes(format) * divide_up(rows, kPanelRows) * divide_up(columns, kGroupSize);
+    return divide_up(rows, kPanelRows) * panel_bytes(format, divide_up(columns, kGroupSize));
 }
 
 void pack(Format format, const float* weights, int rows, int columns, void* tiles,
           ThreadPool& pool) {
-    if (format == Format::kF32) pack_tiles<F32Tile>(weights, rows, columns, tiles, pool);
-    if (format == Format::kQ8) pack_tiles<Q8Tile>(weights, rows, columns, tiles, pool);
-    if (format == Format::kQ4) pack_tiles<Q4Tile>(weights, rows, columns, tiles, pool);
+    const auto pack_one = format == Format::kF32  ? pack_groups<F32Tile>
+                          : format == Format::kQ8 ? pack_groups<Q8Tile>
+                          : format == Format::kQ4 ? pack_groups<Q4Tile>
+                                                  : pack_whole_row;
+    pool.for_each(divide_up(rows, kPanelRows), [&](int panel) {
+        std::vector<Group> groups(divide_up(columns, kGroupSize));
+        for (int row = panel * kPanelRows; row < (panel + 1) * kPanelRows; ++row) {
+            std::fill(groups.begin(), groups.end(), Group{});
+            if (row < rows) {
+                std::memcpy(groups.data(), weights + size_t(row) * columns, columns * sizeof(float));
+            }
+            pack_one(groups, row % kPanelRows,
+                     static_cast<std::byte*>(tiles) + panel * panel_bytes(format, groups.size()));
+        }
+    });
+    pool.rest();
 }
 
 }  // namespace firstword

@@ -11,7 +11,7 @@ size_t packed_bytes(Format format, int rows, int columns);
 void pack(Format format, const float* weights, int rows, int columns, void* tiles,
           ThreadPool& pool);
 
-// Reads one row of an f32 or q8 matrix back, padded to whole groups.
+// Reads one row of a matrix in any format but q4 back, padded to whole groups.
 void unpack_row(const Matrix& matrix, int row, float* weights);
 
 }  // namespace firstword

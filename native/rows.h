@@ -21,6 +21,7 @@ class Rows {
         size_t space = storage_.size() * sizeof(T);
         first_ = static_cast<T*>(std::align(64, count * width * sizeof(T), first, space));
     }
+    size_t width() const { return width_; }
     T* operator[](size_t row) const { return first_ + row * width_; }
 
   private:
@@ -29,6 +30,13 @@ class Rows {
     T* first_ = nullptr;
     size_t width_ = 0;
 };
+
+// A row for the calling thread alone, which holds whatever its last user left.
+inline float* scratch_row(size_t width) {
+    thread_local Rows<float> scratch;
+    scratch.reshape(1, width);
+    return scratch[0];
+}
 
 // Root-mean-square normalization. `values` is padded with zeros to a multiple of 16.
 inline void normalize(const Kernels& kernels, const float* values, int size, const float* gains,

@@ -27,12 +27,19 @@ Transformer::Transformer(Model model, std::span<std::byte> kv_pool, const Kernel
       projector_(kernels, pool),
       attention_(model_, kv_pool.data(), kernels, pool) {}
 
-std::optional<std::vector<Sample>> Transformer::run(const Step& step) {
+Outcome Transformer::run(const Step& step) {
     check(step);
-    std::optional<std::vector<Sample>> samples;
-    if (run_layers(step)) samples = sample_outputs(step);
+    begin(step.segments);
+    Outcome outcome = {run_layers(step), {}};
+    if (outcome.layers_done == std::ssize(model_.layers)) {
+        outcome.samples = sample_outputs(step);
+    } else if (step.residuals) {
+        const size_t size = model_.shape.hidden_size;
+        pool_.for_each(tokens_,
+                       [&](int i) { std::copy_n(residual_[i], size, step.residuals + i * size); });
+    }
     pool_.rest();
-    return samples;
+    return outcome;
 }
 
 void Transformer::check(const Step& step) const {
@@ -46,8 +53,13 @@ void Transformer::check(const Step& step) const {
                 "a segment has too few pages");
         for (int page : segment.pages) require(size_t(page) < pages_, "a page is outside the pool");
         for (int token : segment.tokens) check_token(token);
+        require(size_t(segment.layers_done) < model_.layers.size() &&
+                    (segment.layers_done == 0 || segment.residuals),
+                "a segment cannot go on from that layer");
         outputs += segment.outputs;
     }
+    require(!step.segments.empty(), "a step is empty");
+    require(!step.residuals || step.segments.size() == 1, "only one segment can pause");
     require(outputs == step.draws.size(), "each output needs one draw");
 
     for (const Draw& draw : step.draws) {
@@ -58,91 +70,103 @@ void Transformer::check(const Step& step) const {
     }
 }
 
-void Transformer::embed(std::span<const Segment> segments) {
-    std::vector<int> tokens;
-    for (const Segment& segment : segments) {
-        tokens.insert(tokens.end(), segment.tokens.begin(), segment.tokens.end());
+void Transformer::begin(std::span<const Segment> segments) {
+    segments_.clear();
+    for (const Segment& segment : segments) segments_.push_back(&segment);
+    std::stable_sort(segments_.begin(), segments_.end(), [](const Segment* a, const Segment* b) {
+        return a->layers_done < b->layers_done;
+    });
+    std::vector<std::pair<const Segment*, int>> tokens;
+    for (const Segment* segment : segments_) {
+        for (int i = 0; i < segment->length(); ++i) tokens.emplace_back(segment, i);
     }
     const Shape& shape = model_.shape;
     const Layer& any = model_.layers.front();
-    tokens_ = tokens.size();
-    residual_.reshape(tokens_, padded(shape.hidden_size));
-    hidden_.reshape(tokens_, padded(shape.hidden_size));
-    query_keys_.reshape(tokens_, padded(any.query_key.rows));
-    values_.reshape(tokens_, padded(any.value.rows));
-    attended_.reshape(tokens_, padded(any.attention_output.columns));
-    gated_.reshape(tokens_, padded(any.down.columns));
-    pool_.for_each(tokens_, [&](int i) {
-        float* row = residual_[i];
-        unpack_row(model_.embedding, tokens[i], row);
-        for (int j = 0; j < shape.hidden_size; ++j) row[j] *= shape.embedding_scale;
-        std::fill(row + shape.hidden_size, row + padded(shape.hidden_size), 0.0f);
+    const int size = shape.hidden_size;
+    residual_.reshape(tokens.size(), padded(size));
+    query_keys_.reshape(tokens.size(), padded(any.query_key.rows));
+    values_.reshape(tokens.size(), padded(any.value.rows));
+    gated_.reshape(tokens.size(), padded(any.down.columns));
+    pool_.for_each(tokens.size(), [&](int token) {
+        const auto [segment, i] = tokens[token];
+        float* row = residual_[token];
+        if (segment->layers_done > 0) {
+            std::copy_n(segment->residuals + size_t(i) * size, size, row);
+        } else {
+            unpack_row(model_.embedding, segment->tokens[i], row);
+            for (int j = 0; j < size; ++j) row[j] *= shape.embedding_scale;
+        }
+        std::fill(row + size, row + padded(size), 0.0f);
     });
+    attention_.begin_step(segments_);
 }
 
-bool Transformer::run_layers(const Step& step) {
-    embed(step.segments);
-    attention_.begin_step(step.segments);
-    for (int index = 0; index < std::ssize(model_.layers); ++index) {
-        if (step.abandon && step.abandon->load(std::memory_order_relaxed)) return false;
-        const Layer& layer = model_.layers[index];
-        encode_normalized(layer.query_key, layer.attention_norm, 0, tokens_);
-        projector_.multiply(layer.query_key, query_keys_);
-        projector_.multiply(layer.value, values_);
-        attention_.store(index, query_keys_, values_);
-
-        // In the last layer, a token that needs no logits is done once its KV is stored.
-        const bool last = &layer == &model_.layers.back();
-        if (last) keep_outputs(step.segments);
-        attention_.attend(index, last);
-        projector_.prepare(layer.attention_output, tokens_);
-        pool_.for_each(tokens_, [&](int token) {
-            attention_.result(token, attended_[token]);
-            projector_.encode(layer.attention_output, token, attended_[token]);
-        });
-        add_to_residual(layer.attention_output, layer.attention_output_norm);
-        feed_forward(layer);
+// Returns how many layers are done.
+int Transformer::run_layers(const Step& step) {
+    const int first = segments_.front()->layers_done, layers = model_.layers.size();
+    for (int index = first; index < layers; ++index) {
+        const bool may_stop = step.interrupt && (index > first || !step.residuals);
+        if (may_stop && step.interrupt->load(std::memory_order_relaxed)) return index;
+        run_layer(index);
     }
-    return true;
+    return layers;
 }
 
-void Transformer::feed_forward(const Layer& layer) {
+void Transformer::run_layer(int index) {
+    const Layer& layer = model_.layers[index];
+    size_t joined = 0;
+    for (tokens_ = 0; joined < segments_.size() && segments_[joined]->layers_done <= index;) {
+        tokens_ += segments_[joined++]->length();
+    }
+    encode_normalized(layer.query_key, layer.attention_norm, 0, tokens_);
+    projector_.multiply({{layer.query_key, query_keys_}, {layer.value, values_}});
+    attention_.store(index, tokens_, query_keys_, values_);
+
+    // In the last layer, a token that needs no logits is done once its KV is stored.
+    const bool last = &layer == &model_.layers.back();
+    if (last) keep_outputs();
+    attention_.attend(index, std::span(segments_).first(joined), last);
+    projector_.encode(layer.attention_output, tokens_, [&](int token, float* heads) {
+        attention_.result(token, heads);
+        return heads;
+    });
+    add_to_residual(layer.attention_output, layer.attention_output_norm);
+
     encode_normalized(layer.gate_up, layer.mlp_norm, 0, tokens_);
-    projector_.multiply_gated(layer.gate_up, model_.shape.activation, gated_);
-    projector_.prepare(layer.down, tokens_);
-    pool_.for_each(tokens_,
-                   [&](int token) { projector_.encode(layer.down, token, gated_[token]); });
+    const bool silu = model_.shape.activation == Activation::kSilu;
+    projector_.multiply({{layer.gate_up, gated_, silu ? Write::kSiluGate : Write::kGeluTanhGate}});
+    projector_.encode(layer.down, tokens_, [&](int token, float*) { return gated_[token]; });
     add_to_residual(layer.down, layer.mlp_output_norm);
 }
 
 void Transformer::encode_normalized(const Matrix& matrix, const float* gains, int first,
                                     int count) {
     const Shape& shape = model_.shape;
-    projector_.prepare(matrix, count);
-    pool_.for_each(count, [&](int i) {
+    projector_.encode(matrix, count, [&](int i, float* normalized) {
         normalize(kernels_, residual_[first + i], shape.hidden_size, gains, shape.norm_epsilon,
-                  hidden_[i]);
-        projector_.encode(matrix, i, hidden_[i]);
+                  normalized);
+        return normalized;
     });
 }
 
 void Transformer::add_to_residual(const Matrix& matrix, const float* gains) {
-    if (!gains) return projector_.multiply_and_add(matrix, residual_);
+    if (!gains) return projector_.multiply({{matrix, residual_, Write::kAdd}});
     const Shape& shape = model_.shape;
-    projector_.multiply(matrix, hidden_);
+    change_.reshape(tokens_, padded(shape.hidden_size));
+    projector_.multiply({{matrix, change_}});
     pool_.for_each(tokens_, [&](int token) {
-        float *change = hidden_[token], *residual = residual_[token];
+        float *change = change_[token], *residual = residual_[token];
         normalize(kernels_, change, shape.hidden_size, gains, shape.norm_epsilon, change);
         for (int i = 0; i < shape.hidden_size; ++i) residual[i] += change[i];
     });
 }
 
-void Transformer::keep_outputs(std::span<const Segment> segments) {
+void Transformer::keep_outputs() {
     int end = 0;
     tokens_ = 0;
-    for (const Segment& segment : segments) {
-        end += segment.length();
-        for (int token = end - segment.outputs; token < end; ++token, ++tokens_) {
+    for (const Segment* segment : segments_) {
+        end += segment->length();
+        for (int token = end - segment->outputs; token < end; ++token, ++tokens_) {
             if (token == tokens_) continue;
             std::copy_n(residual_[token], model_.shape.hidden_size, residual_[tokens_]);
         }
@@ -150,18 +174,23 @@ void Transformer::keep_outputs(std::span<const Segment> segments) {
 }
 
 std::vector<Sample> Transformer::sample_outputs(const Step& step) {
+    std::vector<int> first_draws = {0}, draw_of_row;  // draws are in the step's own order
+    for (const Segment& each : step.segments) first_draws.push_back(first_draws.back() + each.outputs);
+    for (const Segment* segment : segments_) {
+        const int first = first_draws[segment - step.segments.data()];
+        for (int i = 0; i < segment->outputs; ++i) draw_of_row.push_back(first + i);
+    }
     const int vocabulary = model_.head.rows;
     std::vector<Sample> samples(tokens_);
     for (int first = 0; first < tokens_; first += kLogitRowsAtOnce) {
         const int count = std::min(kLogitRowsAtOnce, tokens_ - first);
         logits_.reshape(count, padded(vocabulary));
         encode_normalized(model_.head, model_.final_norm, first, count);
-        projector_.multiply(model_.head, logits_);
+        projector_.multiply({{model_.head, logits_}});
         pool_.for_each(count, [&](int i) {
-            if (step.logits) {
-                std::copy_n(logits_[i], vocabulary, step.logits + size_t(first + i) * vocabulary);
-            }
-            samples[first + i] = sample(kernels_, logits_[i], vocabulary, step.draws[first + i]);
+            const size_t draw = draw_of_row[first + i];
+            if (step.logits) std::copy_n(logits_[i], vocabulary, step.logits + draw * vocabulary);
+            samples[draw] = sample(kernels_, logits_[i], vocabulary, step.draws[draw]);
         });
     }
     return samples;

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <optional>
 #include <span>
 
 #include "attention.h"
@@ -12,9 +11,17 @@ namespace firstword {
 
 struct Step {
     std::span<const Segment> segments;
-    std::span<const Draw> draws;                 // one for each output of each segment
-    const std::atomic<bool>* abandon = nullptr;  // optional interrupt, checked between layers
-    float* logits = nullptr;                     // optional: receives [output][vocabulary]
+    std::span<const Draw> draws;                   // one for each output of each segment
+    const std::atomic<bool>* interrupt = nullptr;  // optional: ends the step between two layers
+    float* logits = nullptr;                       // optional: receives [output][vocabulary]
+    // Optional, for a step of one segment. With it, an interrupted step is paused and not
+    // abandoned: it does a layer at least, and leaves [token][hidden_size] here.
+    float* residuals = nullptr;
+};
+
+struct Outcome {
+    int layers_done;              // all of them, unless it was interrupted
+    std::vector<Sample> samples;  // only if it was not
 };
 
 // The forward pass of every architecture. It runs one step at a time.
@@ -24,19 +31,18 @@ class Transformer {
                 ThreadPool& pool);
 
     const Model& model() const { return model_; }
-    Projector& projector() { return projector_; }
 
-    // Gives nothing if the step was abandoned. Throws std::invalid_argument for a malformed step.
-    std::optional<std::vector<Sample>> run(const Step& step);
+    // Throws std::invalid_argument for a malformed step.
+    Outcome run(const Step& step);
 
   private:
     void check(const Step& step) const;
-    void embed(std::span<const Segment> segments);
-    bool run_layers(const Step& step);
+    void begin(std::span<const Segment> segments);
+    int run_layers(const Step& step);
+    void run_layer(int index);
     void encode_normalized(const Matrix& matrix, const float* gains, int first, int count);
     void add_to_residual(const Matrix& matrix, const float* gains);
-    void keep_outputs(std::span<const Segment> segments);
-    void feed_forward(const Layer& layer);
+    void keep_outputs();
     std::vector<Sample> sample_outputs(const Step& step);
 
     const Model model_;
@@ -46,9 +52,11 @@ class Transformer {
     Projector projector_;
     Attention attention_;
 
+    // In the order in which they join the pass, so that a layer's tokens are the first `tokens_`.
+    std::vector<const Segment*> segments_;
     int tokens_ = 0;
     // Each keeps one width for life, so the padding that no one writes to stays zero.
-    Rows<float> residual_, hidden_, query_keys_, values_, attended_, gated_, logits_;
+    Rows<float> residual_, change_, query_keys_, values_, gated_, logits_;
 };
 
 }  // namespace firstword

@@ -1,175 +1,317 @@
 // Attention over one span, as two integer matrix products with a softmax between them.
 #pragma once
 
-#include "kernels/elementwise.h"
-#include "kernels/multiply.h"
+#include "kernels/quantize.h"
+#include "kernels/tile.h"
 
 namespace firstword {
 namespace {
 
 static_assert(kPageTokens == kPanelRows, "keys and values are multiplied as panels");
 
-struct PageRange {
+constexpr int kSpanBlocks = kSpanTokens / kBlockTokens;
+constexpr int kBlockPages = kBlockTokens / kPageTokens;
+
+// How queries meet keys, and weights meet values, in each type of number.
+template <class Number>
+struct Arithmetic;
+
+template <>
+struct Arithmetic<int8_t> {
+    static constexpr float kLargestWeight = kLargestByte;
+    struct Scores : ByteSums {
+        FIRSTWORD_INLINE void add(Ints keys, Ints query) { ByteSums::add(as_operand(keys), query); }
+    };
+    struct Mixes : ByteSums {
+        FIRSTWORD_INLINE void add(Ints values, Ints weights) { ByteSums::add(weights, values); }
+    };
+};
+
+template <>
+struct Arithmetic<int16_t> {
+    static constexpr float kLargestWeight = kLargestShortWeight;
+    struct Scores : ShortSums {
+        FIRSTWORD_INLINE void start(int32_t) { ShortSums::start(); }
+    };
+    using Mixes = ShortSums;
+};
+
+// A span's pages lie far apart. This fetches the next span's, an equal share with each call.
+class PagePrefetch {
+  public:
+    PagePrefetch(const SpanAttention& attention, int calls)
+        : span_(*attention.next),
+          page_bytes_(HeadPage::bytes(attention.head)),
+          share_(divide_up((span_.end - span_.begin) * page_bytes_ / kLineBytes, calls)),
+          page_(span_.begin) {}
+
+    FIRSTWORD_INLINE void fetch_share() {
+        for (int bytes = share_ * kLineBytes; bytes > 0 && page_ < span_.end;) {
+            const int end = smaller(page_bytes_, offset_ + bytes);
+            for (int at = offset_; at < end; at += kLineBytes) prefetch_to_l2(span_.pages[page_], at);
+            bytes -= end - offset_;
+            page_ += end == page_bytes_;
+            offset_ = end == page_bytes_ ? 0 : end;
+        }
+    }
+
+  private:
+    const SpanPages& span_;
+    const int page_bytes_, share_;
+    int page_, offset_ = 0;
+};
+
+// The working memory of one tile of queries. Only the pages in [begin, end) matter to any of them.
+template <class Number>
+struct alignas(64) QueryTile {
+    Number queries[kTileTokens][kLargestHead];
+    float scores[kTileTokens][kSpanTokens + kPageTokens];
+    Number weights[kTileTokens][kSpanTokens];
+    float mixes[kTileTokens][kLargestHead];
+    float value_scales[kSpanTokens];
+    float weight_scales[kTileTokens][kSpanBlocks];
+    int32_t sum_starts[kTileTokens];
     int begin, end;
 };
 
-FIRSTWORD_INLINE PageRange pages_seen(const Query& query) {
-    return {query.begin / kPageTokens, (query.end + kPageTokens - 1) / kPageTokens};
+// scores = Q K^T, without the queries' scales
+template <int kQueries, class Number>
+FIRSTWORD_KERNEL void score(const SpanAttention& attention, QueryTile<Number>& tile,
+                            PagePrefetch& next) {
+    constexpr int n = 4 / sizeof(Number);
+    for (int first = tile.begin; first < tile.end; first += kTilePanels) {
+        next.fetch_share();
+        const HeadPage* pages[kTilePanels];
+        for (int i = 0; i < kTilePanels; ++i) {
+            pages[i] = attention.span->pages[smaller(first + i, tile.end - 1)];
+        }
+        typename Arithmetic<Number>::Scores sums[kQueries][kTileVectors];
+        FOR_EACH_SUM(q, kQueries, v) sums[q][v].start(tile.sum_starts[q]);
+        int base = 0;
+        do {
+            const auto keys = [&](size_t word, int v) {
+                const Number* numbers = pages[v / kPanelVectors]->template numbers<Number>();
+                return load<Ints>(numbers + (base + word * n) * kPageTokens +
+                                  v % kPanelVectors * kLanes * n);
+            };
+            add_products<16 / n>(sums, keys,
+                                 [&](size_t word, int q) { return tile.queries[q] + base + word * n; });
+        } while ((base += 16) < attention.head.width);
+        Floats scales[kTileVectors];
+        FOR_EACH_VECTOR(v) {
+            scales[v] =
+                load<Floats>(pages[v / kPanelVectors]->key_scales + v % kPanelVectors * kLanes);
+        }
+        FOR_EACH_SUM(q, kQueries, v) {
+            store(tile.scores[q] + first * kPageTokens + v * kLanes,
+                  to_floats(sums[q][v].total()) * scales[v]);
+        }
+    }
 }
 
-// sums[i] += rows[i][0..16) times the 8 pairs of each panel
-template <int kRows, int kPanels>
-FIRSTWORD_INLINE void add_eight_pairs(ShortSums (&sums)[kRows][kPanels * kPanelVectors],
-                                      const int16_t* const (&panels)[kPanels], int offset,
-                                      const int16_t* rows, int row_stride) {
-    constexpr int kVectors = kPanels * kPanelVectors;
+// Each stage of the softmax passes over all the queries before the next begins. A stage ends in a
+// reduction across lanes, which is slow unless the next query's work can go on meanwhile.
+
+constexpr int kBlockVectors = kBlockTokens / kLanes;
+
+struct Blocks {
+    int begin, end;
+};
+
+FIRSTWORD_INLINE Blocks blocks_seen(const Query& query) {
+    if (query.begin >= query.end) return {0, 0};
+    return {query.begin / kBlockTokens, divide_up(query.end, kBlockTokens)};
+}
+
+// Masks the keys of the query's first and last block that it does not see. Returns `largest`.
+FIRSTWORD_INLINE float find_largest(const Query& query, float* scores) {
+    const auto [begin, end] = blocks_seen(query);
+    if (begin == end) return 0;
+    for (int key = begin * kBlockTokens; key < query.begin; ++key) scores[key] = -kInfinity;
+    for (int key = query.end; key < end * kBlockTokens; ++key) scores[key] = -kInfinity;
+    Floats tops[2] = {splat(-kInfinity), splat(-kInfinity)};
+    for (int block = begin; block < end; ++block) {
+        FIRSTWORD_UNROLL
+        for (int i = 0; i < kBlockVectors; ++i) {
+            tops[i % 2] = larger(tops[i % 2], load<Floats>(scores + block * kBlockTokens + i * kLanes));
+        }
+    }
+    return __builtin_ceilf(largest_lane(larger(tops[0], tops[1])) * query.scale.scale);
+}
+
+// The largest lane of each of four vectors, in the first four lanes of one.
+FIRSTWORD_INLINE Floats largest_of_each(const Floats (&x)[4]) {
+    const auto join = []<int kDistance>(Floats a, Floats b) {
+        const auto second = (lane_numbers(EachLane{}) & kDistance) != 0;
+        return larger(second ? b : a, exchange<kDistance>(second ? a : b, EachLane{}));
+    };
+    Floats all = join.operator()<2>(join.operator()<1>(x[0], x[1]), join.operator()<1>(x[2], x[3]));
+    if constexpr (kLanes > 4) all = larger(all, exchange<4>(all, EachLane{}));
+    if constexpr (kLanes > 8) all = larger(all, exchange<8>(all, EachLane{}));
+    return all;
+}
+
+// scores = 2^(score - largest) * value_scale, and peaks = the largest in each block. Returns `total`.
+// A masked key weighs 2^kLeastExponent, which changes no sum and rounds to a weight of zero.
+template <bool kRough>
+FIRSTWORD_INLINE float exponentiate(const Query& query, float largest, const float* value_scales,
+                                    float* scores, float (&peaks)[kSpanBlocks]) {
+    const Floats scale = splat(query.scale.scale), rounder = splat(kRounder - largest);
+    const Floats floor = splat((largest + kLeastExponent) / query.scale.scale);
+    const auto [begin, end] = blocks_seen(query);
+    Floats totals{}, tops[kSpanBlocks] = {};
     FIRSTWORD_UNROLL
-    for (int pair = 0; pair < 8; ++pair) {
-        Ints lanes[kVectors];
+    for (int block = 0; block < kSpanBlocks; ++block) {
+        if (block < begin || block >= end) continue;
+        tops[block] = splat(kSmallestScale);
         FIRSTWORD_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-            lanes[v] = load<Ints>(panels[v / kPanelVectors] + offset +
-                                  2 * (pair * kPanelRows + v % kPanelVectors * kLanes));
-        }
-        FIRSTWORD_UNROLL
-        for (int row = 0; row < kRows; ++row) {
-            const Ints both = splat_word(rows + row * row_stride + 2 * pair);
-            FIRSTWORD_UNROLL
-            for (int v = 0; v < kVectors; ++v) sums[row][v].add(lanes[v], both);
-        }
-    }
-}
-
-// Q K^T for kPages pages from `first` on, without the queries' scales. It prefetches the next
-// pages, up to `fetch_end`.
-template <int kQueries, int kPages>
-FIRSTWORD_INLINE void score(const SpanAttention& span, int first, int fetch_end,
-                            const int16_t (*queries)[kLargestHead], float (*scores)[kSpanTokens]) {
-    const int16_t* keys[kPages];
-    for (int p = 0; p < kPages; ++p) keys[p] = span.pages[first + p]->shorts();
-    ShortSums sums[kQueries][kPages * kPanelVectors];
-    for (int i = 0; i < span.width; i += 16) {
-        for (int p = first + kPages; p < first + 2 * kPages && p < fetch_end; ++p) {
-            FIRSTWORD_UNROLL
-            for (int line = 0; line < 16; ++line) prefetch(span.pages[p], 64 * (i + line));
-        }
-        add_eight_pairs(sums, keys, i * kPageTokens, queries[0] + i, kLargestHead);
-    }
-    FIRSTWORD_UNROLL
-    for (int v = 0; v < kPages * kPanelVectors; ++v) {
-        const HeadPage& page = *span.pages[first + v / kPanelVectors];
-        const auto scales = load<Floats>(page.key_scales + v % kPanelVectors * kLanes);
-        FIRSTWORD_UNROLL
-        for (int q = 0; q < kQueries; ++q) {
-            store(scores[q] + first * kPageTokens + v * kLanes,
-                  to_floats(sums[q][v].total()) * scales);
-        }
-    }
-}
-
-// Writes `value` for the masked keys in the query's first and last page.
-FIRSTWORD_INLINE void fill_masked(const Query& query, float* row, float value) {
-    for (int key = query.begin; key % kPageTokens != 0;) row[--key] = value;
-    for (int key = query.end; key % kPageTokens != 0;) row[key++] = value;
-}
-
-// weights = int16(2^(score - largest) * value_scale / scale) for one query, and zero for the keys
-// of `pages` that it does not see. Returns `scale`.
-float softmax(const SpanAttention& span, PageRange pages, const Query& query, float* scores,
-              int16_t* weights, Partial& result) {
-    const PageRange own = query.begin < query.end ? pages_seen(query) : PageRange{0, 0};
-    for (int p = pages.begin; p < pages.end; ++p) {
-        if (p < own.begin || p >= own.end)
-            std::memset(weights + p * kPageTokens, 0, 2 * kPageTokens);
-    }
-    result.total = 0;
-    if (own.begin == own.end) return 0;
-
-    const int begin = own.begin * kPageTokens, end = own.end * kPageTokens;
-    fill_masked(query, scores, -kInfinity);
-    const float top = largest(scores + begin, end - begin);
-
-    // A masked key weighs 2^-100, which changes no sum and rounds to a weight of zero.
-    Floats totals{}, sums{}, peaks{};
-    for (int p = own.begin; p < own.end; ++p) {
-        FIRSTWORD_UNROLL
-        for (int lane = 0; lane < kPageTokens; lane += kLanes) {
-            float* at = scores + p * kPageTokens + lane;
-            const Floats weight = power_of_two((load<Floats>(at) - top) * query.scale);
-            const Floats scaled = weight * load<Floats>(span.pages[p]->value_scales + lane);
+        for (int i = 0; i < kBlockVectors; ++i) {
+            const int key = block * kBlockTokens + i * kLanes;
+            const Floats score = larger(load<Floats>(scores + key), floor);
+            const Floats rounded = multiply_add(score, scale, rounder);
+            const Floats weight =
+                power_of_two<kRough>(rounded, multiply_add(score, scale, rounder - rounded));
+            const Floats scaled = weight * load<Floats>(value_scales + key);
             totals += weight;
-            sums += scaled;
-            peaks = larger(peaks, scaled);
-            store(at, scaled);
+            tops[block] = larger(tops[block], scaled);
+            store(scores + key, scaled);
         }
     }
-    result.largest = top * query.scale;
-    result.total = sum_lanes(totals);
-
-    const float scale = larger(
-        larger(largest_lane(peaks) * (1.0f / 32767), sum_lanes(sums) * (1 / kLargestWeightSum)),
-        kSmallestScale);
-    const float inverse = 1 / scale;
-    for (int key = begin; key < end; key += kLanes) {
-        store(weights + key, to_shorts(load<Floats>(scores + key) * inverse));
-    }
-    return scale;
+    const Floats each = largest_of_each(tops);
+    std::memcpy(peaks, &each, sizeof peaks);
+    return sum_lanes(totals);
 }
 
-// weights times V, for 16 * kPanels dimensions from `first` on.
-template <int kQueries, int kPanels>
-FIRSTWORD_INLINE void sum_values(const SpanAttention& span, PageRange pages, int first,
-                                 const int16_t (*weights)[kSpanTokens], const float* scales,
-                                 Partial* results) {
-    ShortSums sums[kQueries][kPanels * kPanelVectors];
-    for (int p = pages.begin; p < pages.end; ++p) {
-        const int16_t* values[kPanels];
-        for (int i = 0; i < kPanels; ++i)
-            values[i] = span.pages[p]->shorts() + 16 * i * kPageTokens;
-        add_eight_pairs(sums, values, (span.width + first) * kPageTokens,
-                        weights[0] + p * kPageTokens, kSpanTokens);
+// weights = round(2^(score - largest) * value_scale / weight_scale)
+template <class Number>
+FIRSTWORD_KERNEL void softmax(const Query* queries, int count, QueryTile<Number>& tile,
+                              Partial* results) {
+    for (int q = 0; q < count; ++q) {
+        results[q] = {find_largest(queries[q], tile.scores[q]), 0, tile.mixes[q]};
     }
-    FIRSTWORD_UNROLL
-    for (int q = 0; q < kQueries; ++q) {
-        FIRSTWORD_UNROLL
-        for (int v = 0; v < kPanels * kPanelVectors; ++v) {
-            store(results[q].mix + first + v * kLanes, to_floats(sums[q][v].total()) * scales[q]);
+    for (int q = 0; q < count; ++q) {
+        results[q].total =
+            exponentiate<sizeof(Number) == 1>(queries[q], results[q].largest, tile.value_scales,
+                                              tile.scores[q], tile.weight_scales[q]);
+    }
+    for (int q = 0; q < count; ++q) {
+        const auto [begin, end] = blocks_seen(queries[q]);
+        for (int block = begin; block < end; ++block) {
+            const float scale = tile.weight_scales[q][block] *= 1 / Arithmetic<Number>::kLargestWeight;
+            FIRSTWORD_UNROLL
+            for (int i = 0; i < kBlockVectors; ++i) {
+                const int key = block * kBlockTokens + i * kLanes;
+                store_low(tile.weights[q] + key,
+                          round_product(load<Floats>(tile.scores[q] + key), 1 / scale));
+            }
         }
     }
 }
 
-template <int kQueries>
-void attend_tile(const SpanAttention& span, int first) {
-    alignas(64) int16_t queries[kQueries][kLargestHead];
-    alignas(64) float scores[kQueries][kSpanTokens];
-    alignas(64) int16_t weights[kQueries][kSpanTokens];
-    float scales[kQueries];
+// mixes = weights V. A block that a query does not see has a scale of zero, whatever its weights.
+template <int kQueries, class Number>
+FIRSTWORD_KERNEL void mix(const SpanAttention& attention, QueryTile<Number>& tile,
+                          PagePrefetch& next) {
+    constexpr int n = 4 / sizeof(Number);
+    const int width = attention.head.width;
+    for (int first = 0; first < width; first += kTilePanels * 16) {
+        int starts[kTilePanels];
+        for (int i = 0; i < kTilePanels; ++i) {
+            starts[i] = HeadPage::value_index<Number>(width, 0, smaller(first + 16 * i, width - 16));
+        }
+        FOR_EACH_SUM(q, kQueries, v) store(tile.mixes[q] + first + v * kLanes, Floats{});
+        for (int page = tile.begin; page < tile.end;) {
+            next.fetch_share();
+            const int block = page / kBlockPages, end = smaller(tile.end, (block + 1) * kBlockPages);
+            typename Arithmetic<Number>::Mixes sums[kQueries][kTileVectors];
+            FOR_EACH_SUM(q, kQueries, v) sums[q][v].start();
+            do {
+                const Number* numbers = attention.span->pages[page]->template numbers<Number>();
+                const auto values = [&](size_t word, int v) {
+                    return load<Ints>(numbers + starts[v / kPanelVectors] +
+                                      (word * 16 + v % kPanelVectors * kLanes) * n);
+                };
+                add_products<kPageTokens / n>(sums, values, [&](size_t word, int q) {
+                    return tile.weights[q] + page * kPageTokens + word * n;
+                });
+            } while (++page < end);
+            FOR_EACH_SUM(q, kQueries, v) {
+                float* at = tile.mixes[q] + first + v * kLanes;
+                store(at, multiply_add(to_floats(sums[q][v].total()),
+                                       splat(tile.weight_scales[q][block]), load<Floats>(at)));
+            }
+        }
+    }
+}
 
-    PageRange pages = {kSpanPages, 0};
-    for (int q = 0; q < kQueries; ++q) {
-        const Query& query = span.queries[first + q];
-        for (int i = 0; i < span.width; i += 16) std::memcpy(queries[q] + i, query.values + i, 32);
+// Online softmax: rescales both parts to the larger maximum and adds them. Spans always merge from
+// first to last, however they were split into tasks, so the rounding is always the same.
+FIRSTWORD_INLINE void merge(Partial& into, const Partial& next, int width) {
+    if (next.total == 0) return;
+    float* const mix = into.mix;
+    if (into.total == 0) {
+        for (int i = 0; i < width; i += kLanes) store(mix + i, load<Floats>(next.mix + i));
+        into = {next.largest, next.total, mix};
+        return;
+    }
+    const float top = larger(into.largest, next.largest);
+    const float old_share = whole_power_of_two(into.largest - top);
+    const float new_share = whole_power_of_two(next.largest - top);
+    into = {top, into.total * old_share + next.total * new_share, mix};
+    for (int i = 0; i < width; i += kLanes) {
+        store(mix + i, multiply_add(load<Floats>(mix + i), splat(old_share),
+                                    load<Floats>(next.mix + i) * new_share));
+    }
+}
+
+template <class Number>
+void load_queries(const SpanAttention& attention, int first, int count, QueryTile<Number>& tile) {
+    int begin = kSpanTokens, end = 0;
+    for (int q = 0; q < count; ++q) {
+        const Query& query = attention.queries[first + q];
+        std::memcpy(tile.queries[q], query.numbers, attention.head.bytes());
+        tile.sum_starts[q] = query.scale.sum_start;
         if (query.begin >= query.end) continue;
-        const PageRange own = pages_seen(query);
-        if (own.begin < pages.begin) pages.begin = own.begin;
-        if (own.end > pages.end) pages.end = own.end;
+        begin = smaller(begin, query.begin);
+        end = query.end > end ? query.end : end;
     }
-    in_runs<kTilePanels>(pages.begin, pages.end, [&]<int kPages>(int page) {
-        score<kQueries, kPages>(span, page, first == 0 ? pages.end : 0, queries, scores);
-    });
-    for (int q = 0; q < kQueries; ++q) {
-        scales[q] = softmax(span, pages, span.queries[first + q], scores[q], weights[q],
-                            span.results[first + q]);
+    tile.begin = begin / kPageTokens;
+    tile.end = divide_up(end, kPageTokens);
+}
+
+template <class Number>
+void attend_in(const SpanAttention& attention) {
+    const SpanPages& span = *attention.span;
+    const int width = attention.head.width, pages = span.end - span.begin;
+    QueryTile<Number> tile;
+    std::memset(tile.value_scales, 0, sizeof tile.value_scales);
+    for (int page = span.begin; page < span.end; ++page) {
+        std::memcpy(tile.value_scales + page * kPageTokens, span.pages[page]->value_scales,
+                    sizeof(HeadPage::value_scales));
     }
-    in_runs<kTilePanels>(0, span.width / 16, [&]<int kPanels>(int panel) {
-        sum_values<kQueries, kPanels>(span, pages, 16 * panel, weights, scales,
-                                      span.results + first);
+    const int shares_a_tile = divide_up(pages, kTilePanels) +
+                              divide_up(pages, kBlockPages) * divide_up(width, kTilePanels * 16);
+    PagePrefetch next(attention, shares_a_tile * divide_up(attention.count, kTileTokens));
+    in_runs<kTileTokens>(0, attention.count, [&]<int kQueries>(int first) {
+        Partial own[kQueries];
+        load_queries(attention, first, kQueries, tile);
+        score<kQueries>(attention, tile, next);
+        softmax(attention.queries + first, kQueries, tile, own);
+        mix<kQueries>(attention, tile, next);
+        for (int q = 0; q < kQueries; ++q) merge(attention.results[first + q], own[q], width);
     });
 }
 
-void attend(const SpanAttention& span) {
-    in_runs<kTileQueries>(0, span.count,
-                          [&]<int kQueries>(int first) { attend_tile<kQueries>(span, first); });
+void attend(const SpanAttention& attention) {
+    attention.head.number_bytes == 1 ? attend_in<int8_t>(attention) : attend_in<int16_t>(attention);
+}
+
+void finish_head(HeadFormat head, Partial* parts, int count, int stride) {
+    for (int i = 1; i < count; ++i) merge(*parts, parts[i * stride], head.width);
+    float* const mix = parts->mix;
+    rotate_head(head, mix);
+    const float inverse = 1 / (parts->total * head.transform_size());
+    for (int i = 0; i < head.width; i += kLanes) store(mix + i, load<Floats>(mix + i) * inverse);
 }
 
 }  // namespace

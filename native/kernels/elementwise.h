@@ -15,20 +15,43 @@ FIRSTWORD_INLINE float largest_lane(Floats x) {
     return reduce(x, [](Floats a, Floats b) { return larger(a, b); });
 }
 
-// 2^x for x up to 127, to 3 parts in a million: a polynomial for the fraction, with the whole part
-// added to its exponent. Below -100 it gives 2^-100, which stays clear of slow subnormal numbers.
-FIRSTWORD_INLINE Floats power_of_two(Floats x) {
-    x = larger(x, splat(-100));
-    const Floats shifted = x + kRounder;
-    const Floats fraction = x - (shifted - kRounder);
-    Floats power = multiply_add(fraction, splat(9.582853e-3f), splat(5.590642e-2f));
-    power = multiply_add(power, fraction, splat(0.2402410f));
-    power = multiply_add(power, fraction, splat(0.6931242f));
-    power = multiply_add(power, fraction, splat(1));
-    return Floats(Words(power) + (Words(shifted) << 23));
+// The integers nearest to x * factor are in the low 16 bits of each lane; see kRounder.
+FIRSTWORD_INLINE Words round_product(Floats x, float factor) {
+    return Words(multiply_add(x, splat(factor), splat(kRounder)));
 }
 
-float sum_squares(const float* values, int count) {
+// 2^(n + fraction), where n is the whole number in the low bits of `rounded`: a polynomial for the
+// fraction, with n added to its exponent. It is good to 3 parts in a million, or roughly to 2 in 1,000.
+template <bool kRough = false>
+FIRSTWORD_INLINE Floats power_of_two(Floats rounded, Floats fraction) {
+    Floats power;
+    if constexpr (kRough) {
+        power = multiply_add(fraction, splat(0.2398640f), splat(0.7029418f));
+    } else {
+        power = multiply_add(fraction, splat(9.582853e-3f), splat(5.590642e-2f));
+        power = multiply_add(power, fraction, splat(0.2402410f));
+        power = multiply_add(power, fraction, splat(0.6931242f));
+    }
+    power = multiply_add(power, fraction, splat(1));
+    return Floats(Words(power) + (Words(rounded) << 23));
+}
+
+constexpr float kLeastExponent = -100;  // it stays clear of slow subnormal numbers
+
+// 2^x for x up to 127, and no less than 2^kLeastExponent.
+FIRSTWORD_INLINE Floats power_of_two(Floats x) {
+    x = larger(x, splat(kLeastExponent));
+    const Floats rounded = x + kRounder;
+    return power_of_two(rounded, x - (rounded - kRounder));
+}
+
+// The same for a whole number, and exact.
+FIRSTWORD_INLINE float whole_power_of_two(float x) {
+    const int32_t bits = (127 + static_cast<int32_t>(larger(x, kLeastExponent))) << 23;
+    return load<float>(&bits);
+}
+
+inline float sum_squares(const float* values, int count) {
     Floats sums{};
     for (int i = 0; i < count; i += kLanes) {
         const auto x = load<Floats>(values + i);
@@ -37,36 +60,22 @@ float sum_squares(const float* values, int count) {
     return sum_lanes(sums);
 }
 
-float quantize_int16(const float* values, int count, float length, int16_t* shorts) {
-    const float scale =
-        larger(__builtin_sqrtf(sum_squares(values, count)) / length, kSmallestScale);
-    const float inverse = 1 / scale;
-    for (int i = 0; i < count; i += kLanes) {
-        store(shorts + i, to_shorts(load<Floats>(values + i) * inverse));
-    }
-    return scale;
-}
-
-// Both activations are x times a sigmoid: (1 + tanh(y)) / 2 is the sigmoid of 2 y.
-void gate(Activation activation, float* gates, const float* ups, int count) {
-    const bool silu = activation == Activation::kSilu;
+// activation(x) * up. Both activations are x times a sigmoid: (1 + tanh(y)) / 2 = sigmoid(2 y).
+FIRSTWORD_INLINE Floats gate(Write activation, Floats x, Floats up) {
+    const bool silu = activation == Write::kSiluGate;
     const Floats linear = splat(kLog2E * (silu ? 1 : 2 * 0.7978845608f));
     const Floats cubic = linear * (silu ? 0 : 0.044715f);
-    for (int i = 0; i < count; i += kLanes) {
-        const auto x = load<Floats>(gates + i);
-        const Floats exponent = x * multiply_add(x * cubic, x, linear);
-        const Floats exp_negative = power_of_two(-larger(exponent, splat(-60)));
-        store(gates + i, x * load<Floats>(ups + i) / (1 + exp_negative));
-    }
+    const Floats exponent = x * multiply_add(x * cubic, x, linear);
+    return x * up / (1 + power_of_two(-larger(exponent, splat(-60))));
 }
 
-float largest(const float* values, int count) {
+inline float largest(const float* values, int count) {
     Floats tops = splat(-kInfinity);
     for (int i = 0; i < count; i += kLanes) tops = larger(tops, load<Floats>(values + i));
     return largest_lane(tops);
 }
 
-float mass_above(const float* values, int count, float floor, float top,
+inline float mass_above(const float* values, int count, float floor, float top,
                  float inverse_temperature) {
     Floats masses{};
     for (int i = 0; i < count; i += kLanes) {

@@ -1,5 +1,6 @@
 // The reference kernels, in scalar C++: the tests' oracle, and the fallback on an unknown CPU.
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "kernels.h"
@@ -14,11 +15,25 @@ float sum_squares(const float* values, int count) {
     return static_cast<float>(sum);
 }
 
-void quantize_int8(const float* values, const float* balance, ByteGroup* group) {
-    float transformed[kGroupSize];
-    for (int i = 0; i < kGroupSize; ++i) transformed[i] = values[i] * balance[i];
-    hadamard(transformed);
+float peak_of(const float* values, int count) {
+    float peak = 0;
+    for (int i = 0; i < count; ++i) peak = std::max(peak, std::abs(values[i]));
+    return peak;
+}
 
+// Returns the start of each chain's sum.
+std::array<int, 2> round_group(const float* transformed, float scale, int8_t (&quads)[kQuads][4]) {
+    std::array<int, 2> starts{};
+    for (int quad = 0; quad < kQuads; ++quad) {
+        for (int byte = 0; byte < 4; ++byte) {
+            quads[quad][byte] = int8_t(nearest(transformed[element_at(quad, byte)] / scale));
+            starts[byte / 2] -= kWeightOffset * quads[quad][byte];
+        }
+    }
+    return starts;
+}
+
+void encode_group(const float* transformed, ByteGroup* group) {
     float scale = kSmallestScale;
     for (const float* chain : {transformed, transformed + kChainSize}) {
         scale = std::max(scale, std::sqrt(sum_squares(chain, kChainSize)) / kChainLengthUnrounded);
@@ -28,23 +43,39 @@ void quantize_int8(const float* values, const float* balance, ByteGroup* group) 
             scale = std::max(scale, peak / kLargestByte);
         }
     }
-
-    int starts[2] = {};
-    for (int quad = 0; quad < kQuads; ++quad) {
-        for (int byte = 0; byte < 4; ++byte) {
-            const auto value =
-                static_cast<int8_t>(nearest(transformed[element_at(quad, byte)] / scale));
-            group->quads[quad][byte] = value;
-            starts[byte / 2] -= kWeightOffset * value;
-        }
-    }
+    const auto starts = round_group(transformed, scale, group->quads);
     group->chain_starts[0] = static_cast<uint16_t>(starts[0]);
     group->chain_starts[1] = static_cast<uint16_t>(starts[1]);
     group->sum_start = starts[0] + starts[1];
     group->scale = scale;
 }
 
-int weight_at(const Q8Tile& tile, int row, int quad, int byte) {
+void encode(Format format, const float* values, const float* balance, int groups, float* scratch,
+            const Inputs& inputs, int token) {
+    if (format == Format::kF32) {
+        for (int group = 0; group < groups; ++group) {
+            std::copy_n(values + group * kGroupSize, kGroupSize,
+                        inputs.at<F32Group>(group, token)->values);
+        }
+        return;
+    }
+    const int count = groups * kGroupSize;
+    for (int i = 0; i < count; ++i) scratch[i] = values[i] * balance[i];
+    for (int i = 0; i < count; i += kGroupSize) hadamard(scratch + i);
+    Scale whole = {std::max(kSmallestScale, peak_of(scratch, count) / kLargestByte), 0};
+    for (int group = 0; group < groups; ++group, scratch += kGroupSize) {
+        if (format == Format::kQ8Rows) {
+            const auto starts =
+                round_group(scratch, whole.scale, inputs.at<RowGroup>(group, token)->quads);
+            whole.sum_start += starts[0] + starts[1];
+        } else {
+            encode_group(scratch, inputs.at<ByteGroup>(group, token));
+        }
+    }
+    inputs.scales[token] = whole;
+}
+
+int weight_at(const auto& tile, int row, int quad, int byte) {
     return tile.quads[quad][row][byte] - kWeightOffset;
 }
 
@@ -52,93 +83,149 @@ int weight_at(const Q4Tile& tile, int row, int quad, int byte) {
     return kQ4Levels[tile.quad_pairs[quad / 2][row][byte] >> (quad % 2 * 4) & 15];
 }
 
+int dot(const auto& tile, int row, const int8_t (&quads)[kQuads][4]) {
+    int sum = 0;
+    for (int quad = 0; quad < kQuads; ++quad) {
+        for (int byte = 0; byte < 4; ++byte) {
+            sum += weight_at(tile, row, quad, byte) * quads[quad][byte];
+        }
+    }
+    return sum;
+}
+
 template <class Tile>
-void add_product(const Tile& tile, const ByteGroup& input, float* sums) {
-    for (int row = 0; row < kPanelRows; ++row) {
-        int sum = 0;
-        for (int quad = 0; quad < kQuads; ++quad) {
-            for (int byte = 0; byte < 4; ++byte) {
-                sum += weight_at(tile, row, quad, byte) * input.quads[quad][byte];
-            }
+float grouped_dot(const Product& product, const std::byte* panel, int row, int token) {
+    float sum = 0;
+    for (int group = 0; group < product.groups; ++group) {
+        const Tile& tile = reinterpret_cast<const Tile*>(panel)[group];
+        const ByteGroup& input = *product.inputs.at<ByteGroup>(group, token);
+        sum += float(dot(tile, row, input.quads)) * from_bfloat16(tile.scales[row]) * input.scale;
+    }
+    return sum;
+}
+
+float row_dot(const Product& product, const std::byte* panel, int row, int token) {
+    const auto* tiles = reinterpret_cast<const RowTile*>(panel + sizeof(RowScales));
+    int sum = 0;
+    for (int group = 0; group < product.groups; ++group) {
+        sum += dot(tiles[group], row, product.inputs.at<RowGroup>(group, token)->quads);
+    }
+    const float scale = reinterpret_cast<const RowScales*>(panel)->scales[row];
+    return float(sum) * (scale * product.inputs.scales[token].scale);
+}
+
+float float_dot(const Product& product, const std::byte* panel, int row, int token) {
+    float sum = 0;
+    for (int group = 0; group < product.groups; ++group) {
+        const F32Tile& tile = reinterpret_cast<const F32Tile*>(panel)[group];
+        const F32Group& input = *product.inputs.at<F32Group>(group, token);
+        for (int i = 0; i < kGroupSize; ++i) sum += tile.weights[i][row] * input.values[i];
+    }
+    return sum;
+}
+
+float activate(Write activation, float x) {
+    if (activation == Write::kSiluGate) return x / (1 + std::exp(-x));
+    return x * (1 + std::tanh(0.7978845608f * (x + 0.044715f * x * x * x))) / 2;
+}
+
+void multiply(const Product& product) {
+    const auto dot_of = product.format == Format::kF32  ? float_dot
+                        : product.format == Format::kQ8 ? grouped_dot<Q8Tile>
+                        : product.format == Format::kQ4 ? grouped_dot<Q4Tile>
+                                                        : row_dot;
+    const bool gated = product.write >= Write::kSiluGate;
+    for (int token = 0; token < product.tokens; ++token) {
+        const auto sum = [&](int row) {
+            const size_t panel = row / kPanelRows * panel_bytes(product.format, product.groups);
+            return dot_of(product, product.weights + panel, row % kPanelRows, token) +
+                   (product.bias ? product.bias[row] : 0);
+        };
+        float* outputs = product.outputs + token * product.output_stride;
+        for (int row = 0; row < (gated ? 1 : product.panels) * kPanelRows; ++row) {
+            outputs[row] = gated ? activate(product.write, sum(row)) * sum(kPanelRows + row)
+                           : product.write == Write::kAdd ? outputs[row] + sum(row)
+                                                          : sum(row);
         }
-        sums[row] += static_cast<float>(sum) * from_bfloat16(tile.scales[row]) * input.scale;
     }
 }
 
-void add_product(const F32Tile& tile, const F32Group& input, float* sums) {
-    for (int column = 0; column < kGroupSize; ++column) {
-        for (int row = 0; row < kPanelRows; ++row) {
-            sums[row] += tile.weights[column][row] * input.values[column];
-        }
+void rotate_head(HeadFormat head, float* values) {
+    const int size = head.transform_size();
+    for (int i = 0; i < head.width; i += size) hadamard(values + i, size);
+}
+
+Scale quantize_head(HeadFormat head, HeadKind kind, float* values, std::byte* numbers) {
+    rotate_head(head, values);
+    const bool bytes = head.number_bytes == 1;
+    const float peak = peak_of(values, head.width);
+    const float wanted = bytes                      ? peak / kLargestByte
+                         : kind == HeadKind::kValue ? peak / kLargestShortValue
+                                                    : std::sqrt(sum_squares(values, head.width)) /
+                                                          kKeyLength;
+    Scale scale = {std::max(kSmallestScale, wanted), 0};
+    for (int i = 0; i < head.width; ++i) {
+        const int number = nearest(values[i] / scale.scale);
+        scale.sum_start -= kWeightOffset * number;
+        if (bytes) numbers[i] = std::byte(number + (kind == HeadKind::kKey ? kWeightOffset : 0));
+        if (!bytes) reinterpret_cast<int16_t*>(numbers)[i] = int16_t(number);
     }
+    return scale;
 }
 
-template <class Tile, class Group>
-void multiply_panel(const PanelProduct& product) {
-    const auto* tiles = static_cast<const Tile*>(product.tiles);
-    const auto* inputs = static_cast<const Group*>(product.inputs);
-    for (int i = 0; i < product.panels * product.tokens; ++i) {
-        const int panel = i / product.tokens, token = i % product.tokens;
-        std::fill_n(product.sums[i], kPanelRows, 0.0f);
-        for (int group = 0; group < product.groups; ++group) {
-            add_product(tiles[panel * product.groups + group],
-                        inputs[group * product.input_stride + token], product.sums[i]);
-        }
+void merge(Partial& into, const Partial& next, int width) {
+    if (next.total == 0) return;
+    if (into.total == 0) {
+        std::fill_n(into.mix, width, 0.0f);
+        into.largest = next.largest;
     }
+    const float top = std::max(into.largest, next.largest);
+    const float old_share = std::exp2(into.largest - top), new_share = std::exp2(next.largest - top);
+    for (int i = 0; i < width; ++i) into.mix[i] = into.mix[i] * old_share + next.mix[i] * new_share;
+    into = {top, into.total * old_share + next.total * new_share, into.mix};
 }
 
-void multiply(Format format, const PanelProduct& product) {
-    if (format == Format::kF32) multiply_panel<F32Tile, F32Group>(product);
-    if (format == Format::kQ8) multiply_panel<Q8Tile, ByteGroup>(product);
-    if (format == Format::kQ4) multiply_panel<Q4Tile, ByteGroup>(product);
-}
-
-void attend_one(const SpanAttention& span, const Query& query, Partial& result) {
-    float scores[kSpanTokens];
-    result.largest = -INFINITY;
+// It does not round the softmax weights, as the vector kernels do.
+template <class Number>
+void attend_one(const SpanPages& span, int width, const Query& query, Partial& result) {
+    const auto* numbers = reinterpret_cast<const Number*>(query.numbers);
+    float scores[kSpanTokens], mix[kLargestHead] = {};
+    Partial own = {-INFINITY, 0, mix};
     for (int key = query.begin; key < query.end; ++key) {
         const HeadPage& page = *span.pages[key / kPageTokens];
         const int token = key % kPageTokens;
         int64_t sum = 0;
-        for (int i = 0; i < span.width; ++i) {
-            sum += query.values[i] * page.shorts()[HeadPage::key_index(token, i)];
+        for (int i = 0; i < width; ++i) {
+            const Number stored = page.numbers<Number>()[HeadPage::key_index<Number>(token, i)];
+            sum += numbers[i] * (sizeof(Number) == 1 ? uint8_t(stored) - kWeightOffset : stored);
         }
-        scores[key] = static_cast<float>(sum) * page.key_scales[token] * query.scale;
-        result.largest = std::max(result.largest, scores[key]);
+        scores[key] = static_cast<float>(sum) * page.key_scales[token] * query.scale.scale;
+        own.largest = std::max(own.largest, std::ceil(scores[key]));
     }
-
-    result.total = 0;
-    std::fill_n(result.mix, span.width, 0.0f);
     for (int key = query.begin; key < query.end; ++key) {
         const HeadPage& page = *span.pages[key / kPageTokens];
         const int token = key % kPageTokens;
-        const float weight = std::exp2(scores[key] - result.largest);
-        result.total += weight;
-        for (int i = 0; i < span.width; ++i) {
-            result.mix[i] += weight * page.value_scales[token] *
-                             page.shorts()[HeadPage::value_index(span.width, token, i)];
+        const float weight = std::exp2(scores[key] - own.largest);
+        own.total += weight;
+        for (int i = 0; i < width; ++i) {
+            mix[i] += weight * page.value_scales[token] *
+                      page.numbers<Number>()[HeadPage::value_index<Number>(width, token, i)];
         }
     }
+    merge(result, own, width);
 }
 
-void attend(const SpanAttention& span) {
-    for (int i = 0; i < span.count; ++i) attend_one(span, span.queries[i], span.results[i]);
-}
-
-float quantize_int16(const float* values, int count, float length, int16_t* shorts) {
-    const float scale = std::max(kSmallestScale, std::sqrt(sum_squares(values, count)) / length);
-    for (int i = 0; i < count; ++i) shorts[i] = static_cast<int16_t>(nearest(values[i] / scale));
-    return scale;
-}
-
-void gate(Activation activation, float* gates, const float* ups, int count) {
-    for (int i = 0; i < count; ++i) {
-        const float x = gates[i];
-        const float share = activation == Activation::kSilu
-                                ? 1 / (1 + std::exp(-x))
-                                : (1 + std::tanh(0.7978845608f * (x + 0.044715f * x * x * x))) / 2;
-        gates[i] = x * share * ups[i];
+void attend(const SpanAttention& attention) {
+    const auto each = attention.head.number_bytes == 1 ? attend_one<int8_t> : attend_one<int16_t>;
+    for (int i = 0; i < attention.count; ++i) {
+        each(*attention.span, attention.head.width, attention.queries[i], attention.results[i]);
     }
+}
+
+void finish_head(HeadFormat head, Partial* parts, int count, int stride) {
+    for (int i = 1; i < count; ++i) merge(*parts, parts[i * stride], head.width);
+    rotate_head(head, parts->mix);
+    for (int i = 0; i < head.width; ++i) parts->mix[i] /= parts->total * head.transform_size();
 }
 
 float largest(const float* values, int count) { return *std::max_element(values, values + count); }
@@ -154,8 +241,16 @@ float mass_above(const float* values, int count, float floor, float top,
 
 }  // namespace
 
-const Kernels kReferenceKernels = {"plain",  1,       1,           quantize_int8,
-                                   multiply, attend,  sum_squares, quantize_int16,
-                                   gate,     largest, mass_above};
+const Kernels kReferenceKernels = {.name = "plain",
+                                   .q8_format = Format::kQ8Rows,
+                                   .tile_tokens = 1,
+                                   .encode = encode,
+                                   .multiply = multiply,
+                                   .quantize_head = quantize_head,
+                                   .attend = attend,
+                                   .finish_head = finish_head,
+                                   .sum_squares = sum_squares,
+                                   .largest = largest,
+                                   .mass_above = mass_above};
 
 }  // namespace firstword

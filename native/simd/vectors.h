@@ -12,13 +12,14 @@
 #include "numerics.h"
 
 // Unrolled, emulated or sanitized kernels take many minutes to compile.
-#if defined(FIRSTWORD_EMULATE_AVX512) || defined(__SANITIZE_ADDRESS__) || \
-    defined(__SANITIZE_THREAD__)
+#if defined(FIRSTWORD_EMULATE) || defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 #define FIRSTWORD_UNROLL
 #else
 #define FIRSTWORD_UNROLL _Pragma("GCC unroll 16")
 #endif
 #define FIRSTWORD_INLINE inline __attribute__((always_inline))
+// A function with the registers to itself: all that it calls is inlined, and it never is.
+#define FIRSTWORD_KERNEL __attribute__((flatten, noinline))
 
 namespace firstword {
 namespace {
@@ -48,12 +49,6 @@ FIRSTWORD_INLINE Floats splat(float value) { return value - Floats{}; }
 FIRSTWORD_INLINE Ints splat_word(const void* from) { return load<int32_t>(from) - Ints{}; }
 FIRSTWORD_INLINE Floats to_floats(Ints ints) { return __builtin_convertvector(ints, Floats); }
 FIRSTWORD_INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & 0x7FFFFFFF); }
-
-// The nearest integers are in the low 16 bits of each lane; see kRounder.
-FIRSTWORD_INLINE Words rounded_bits(Floats x) { return Words(x + kRounder); }
-FIRSTWORD_INLINE Shorts to_shorts(Floats x) {
-    return __builtin_convertvector(rounded_bits(x), Shorts);
-}
 
 template <int... kLane>
 FIRSTWORD_INLINE Ints lane_numbers(std::integer_sequence<int, kLane...>) {

@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "kernels.h"
+
 namespace firstword::testing {
 
 struct Test {
@@ -18,6 +20,14 @@ inline std::vector<float> gaussian(std::mt19937& random, size_t count, float dev
     std::vector<float> values(count);
     for (float& value : values) value = std::normal_distribution<float>(0, deviation)(random);
     return values;
+}
+
+void for_each_kernels_and_format(const auto& body) {
+    for (const Kernels* kernels : available_kernels()) {
+        for (Format format : {Format::kF32, Format::kQ8, Format::kQ4, Format::kQ8Rows}) {
+            if (format != Format::kQ8Rows || format == kernels->q8_format) body(*kernels, format);
+        }
+    }
 }
 
 }  // namespace firstword::testing

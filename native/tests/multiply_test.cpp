@@ -29,109 +29,168 @@ std::vector<float> extreme_groups(std::mt19937& random, int count) {
     return values;
 }
 
-std::vector<float> product(const Kernels& kernels, const Kernels& quantizer, Format format,
-                           const std::vector<float>& weights, const std::vector<float>& inputs,
-                           int tile_tokens = 0) {
-    const int columns = weights.size() / kPanelRows, groups = columns / kGroupSize;
-    const int tokens = inputs.size() / columns;
-    ThreadPool pool(1);
-    std::vector<float> tiles(packed_bytes(format, kPanelRows, columns) / sizeof(float));
-    pack(format, weights.data(), kPanelRows, columns, tiles.data(), pool);
-
-    const std::vector<float> ones(kGroupSize, 1);
-    std::vector<ByteGroup> bytes(groups * tokens);
-    std::vector<F32Group> floats(groups * tokens);
-    for (int i = 0; i < groups * tokens; ++i) {
-        const float* values = &inputs[i % tokens * columns + i / tokens * kGroupSize];
-        quantizer.quantize_int8(values, ones.data(), &bytes[i]);
-        std::copy_n(values, kGroupSize, floats[i].values);
+struct Encoded {
+    Encoded(const Kernels& kernels, Format format, std::vector<float> values, int columns,
+            const std::vector<float>& balance)
+        : groups(columns / kGroupSize),
+          tokens(values.size() / columns),
+          bytes((groups * tokens + kInputSlack) * input_group_bytes(format)),
+          scales(tokens),
+          inputs{bytes.data(), tokens, scales.data()} {
+        for (int token = 0; token < tokens; ++token) {
+            float* own = &values[token * columns];
+            kernels.encode(format, own, balance.data(), groups, own, inputs, token);
+        }
     }
-    std::vector<float> sums(tokens * kPanelRows, NAN);
-    const void* encoded = format == Format::kF32 ? static_cast<void*>(floats.data()) : bytes.data();
-    kernels.multiply(format,
-                     {tiles.data(), encoded, groups, tokens, tokens,
-                      reinterpret_cast<float (*)[kPanelRows]>(sums.data()), 1, tile_tokens});
-    return sums;
-}
 
-constexpr Format kFormats[] = {Format::kF32, Format::kQ8, Format::kQ4};
+    int groups, tokens;
+    std::vector<std::byte> bytes;
+    std::vector<Scale> scales;
+    Inputs inputs;
+};
+
+struct Case {
+    Format format;
+    int rows, columns;
+    std::vector<float> weights, inputs;
+    Write write = Write::kStore;
+    const float* bias = nullptr;
+};
+
+constexpr float kUntouched = 3;
+
+// [token][kProductRows]
+std::vector<float> product(const Kernels& kernels, const Kernels& encoder, const Case& given) {
+    ThreadPool pool(1);
+    std::vector<std::byte> tiles(packed_bytes(given.format, given.rows, given.columns));
+    pack(given.format, given.weights.data(), given.rows, given.columns, tiles.data(), pool);
+    const Encoded encoded(encoder, given.format, given.inputs, given.columns,
+                          std::vector<float>(given.columns, 1));
+    std::vector<float> outputs(encoded.tokens * kProductRows, kUntouched);
+    kernels.multiply({given.format, tiles.data(), given.rows / kPanelRows, encoded.groups,
+                      given.bias, encoded.inputs, encoded.tokens, given.write, outputs.data(),
+                      kProductRows});
+    return outputs;
+}
 
 TEST(products_are_close_to_the_true_ones) {
     std::mt19937 random(1);
-    const int columns = 256, tokens = 13;
-    const auto weights = gaussian(random, kPanelRows * columns);
+    const int columns = 256, tokens = 75;
+    const auto weights = gaussian(random, kProductRows * columns);
     const auto inputs = gaussian(random, tokens * columns);
-    for (const Kernels* kernels : available_kernels()) {
-        for (const auto& [format, error] :
-             {std::pair{Format::kF32, 1e-6}, {Format::kQ8, 0.016}, {Format::kQ4, 0.1}}) {
-            const auto sums = product(*kernels, *kernels, format, weights, inputs);
-            double squares = 0;
-            for (int i = 0; i < tokens * kPanelRows; ++i) {
-                double truth = 0;
-                for (int j = 0; j < columns; ++j) {
-                    truth += weights[i % kPanelRows * columns + j] *
-                             inputs[i / kPanelRows * columns + j];
-                }
-                squares += (sums[i] - truth) * (sums[i] - truth);
+    for_each_kernels_and_format([&](const Kernels& kernels, Format format) {
+        const auto sums = product(kernels, kernels, {format, kProductRows, columns, weights, inputs});
+        double squares = 0;
+        for (int i = 0; i < tokens * kProductRows; ++i) {
+            double truth = 0;
+            for (int j = 0; j < columns; ++j) {
+                truth += weights[i % kProductRows * columns + j] *
+                         inputs[i / kProductRows * columns + j];
             }
-            CHECK(std::sqrt(squares / (tokens * kPanelRows) / columns) < error);
+            squares += (sums[i] - truth) * (sums[i] - truth);
         }
-    }
+        const double errors[] = {1e-6, 0.016, 0.1, 0.011};  // by format
+        CHECK(std::sqrt(squares / (tokens * kProductRows) / columns) < errors[int(format)]);
+    });
 }
 
 // One group, so the integer sum is the whole result, and any overflow or saturation would show.
 TEST(extreme_products_match_the_reference) {
     std::mt19937 random(2);
-    const auto weights = extreme_groups(random, kPanelRows);
+    const auto weights = extreme_groups(random, kProductRows);
     for (float size : {1e-20f, 1.0f, 1e12f}) {
         auto inputs = extreme_groups(random, 29);
         for (float& input : inputs) input *= size;
-        for (const Kernels* kernels : available_kernels()) {
-            for (Format format : {Format::kQ8, Format::kQ4}) {
-                const auto found = product(*kernels, *kernels, format, weights, inputs);
-                const auto expected = product(kReferenceKernels, *kernels, format, weights, inputs);
+        for_each_kernels_and_format([&](const Kernels& kernels, Format format) {
+            if (format == Format::kF32) return;
+            const Case given = {format, kProductRows, kGroupSize, weights, inputs};
+            const auto found = product(kernels, kernels, given);
+            const auto expected = product(kReferenceKernels, kernels, given);
+            for (size_t i = 0; i < found.size(); ++i) {
+                CHECK_NEAR(found[i], expected[i], 1e-6f * std::abs(expected[i]) + 1e-30f);
+            }
+        });
+    }
+}
+
+TEST(the_longest_row_does_not_overflow) {
+    std::vector<float> row(kMostColumns);  // every byte is 127 after the Hadamard transform
+    for (int i = 0; i < kMostColumns; i += kGroupSize) row[i] = 1;
+    Case given = {Format::kQ8Rows, kPanelRows, kMostColumns, {}, {}};
+    for (int i = 0; i < kPanelRows; ++i) given.weights.insert(given.weights.end(), row.begin(), row.end());
+    given.inputs.assign(given.weights.begin(), given.weights.begin() + 6 * kMostColumns);
+    for (const Kernels* kernels : available_kernels()) {
+        if (kernels->q8_format != given.format) continue;
+        CHECK_NEAR(product(*kernels, *kernels, given)[0], kMostColumns / kGroupSize, 0.01);
+    }
+}
+
+TEST(every_way_of_writing_matches_the_reference_and_spares_other_rows) {
+    std::mt19937 random(5);
+    const auto bias = gaussian(random, kProductRows);
+    const auto weights = gaussian(random, kProductRows * 128, 0.1f);
+    for (float size : {0.0f, 1.0f, 8.0f, 200.0f, 1e9f}) {
+        const auto inputs = gaussian(random, 19 * 128, size);
+        for_each_kernels_and_format([&](const Kernels& kernels, Format format) {
+            for (const auto& [write, rows] : {std::pair{Write::kStore, 16},
+                                              {Write::kAdd, 16},
+                                              {Write::kAdd, 32},
+                                              {Write::kSiluGate, 32},
+                                              {Write::kGeluTanhGate, 32}}) {
+                const Case given = {format, rows, 128, weights, inputs, write, bias.data()};
+                const auto found = product(kernels, kernels, given);
+                const auto expected = product(kReferenceKernels, kernels, given);
+                const float unit = std::pow(1 + size, write >= Write::kSiluGate ? 2 : 1);
                 for (size_t i = 0; i < found.size(); ++i) {
-                    CHECK_NEAR(found[i], expected[i], 1e-6f * std::abs(expected[i]) + 1e-30f);
+                    CHECK_NEAR(found[i], expected[i], expected[i] == kUntouched ? 0 : 5e-5f * unit);
                 }
             }
-        }
+        });
     }
 }
 
-TEST(a_token_gets_the_same_sums_in_any_batch_and_any_tile) {
+TEST(a_token_gets_the_same_sums_in_any_batch) {
     std::mt19937 random(3);
-    const int columns = 192;
-    const auto weights = gaussian(random, kPanelRows * columns);
-    const auto inputs = gaussian(random, 26 * columns);
-    for (const Kernels* kernels : available_kernels()) {
-        for (Format format : kFormats) {
-            const auto all = product(*kernels, *kernels, format, weights, inputs);
-            for (int tokens = 1; tokens < 26; ++tokens) {
-                const std::vector<float> last(inputs.end() - tokens * columns, inputs.end());
-                const auto some = product(*kernels, *kernels, format, weights, last);
-                CHECK(std::equal(some.rbegin(), some.rend(), all.rbegin()));
-                CHECK(product(*kernels, *kernels, format, weights, inputs, tokens) == all);
-            }
+    const int columns = 128, most = 66;
+    const auto weights = gaussian(random, kProductRows * columns);
+    const auto inputs = gaussian(random, most * columns);
+    for_each_kernels_and_format([&](const Kernels& kernels, Format format) {
+        const auto all = product(kernels, kernels, {format, kProductRows, columns, weights, inputs});
+        for (int tokens = 1; tokens < most; tokens += tokens < 25 ? 1 : 8) {
+            const std::vector<float> last(inputs.end() - tokens * columns, inputs.end());
+            const auto some = product(kernels, kernels, {format, kProductRows, columns, weights, last});
+            CHECK(std::equal(some.rbegin(), some.rend(), all.rbegin()));
         }
-    }
+    });
 }
 
-TEST(quantizing_matches_the_reference) {
+TEST(encoding_matches_the_reference) {
     std::mt19937 random(4);
+    const int columns = 2 * kGroupSize;
     const auto values = extreme_groups(random, 200);
-    const std::vector<float> halves(kGroupSize, 0.5f), uneven = gaussian(random, kGroupSize);
-    for (const Kernels* kernels : available_kernels()) {
-        for (size_t first = 0; first < values.size(); first += kGroupSize) {
-            for (const float* balance : {halves.data(), uneven.data()}) {
-                ByteGroup found, expected;
-                kernels->quantize_int8(&values[first], balance, &found);
-                kReferenceKernels.quantize_int8(&values[first], balance, &expected);
-                CHECK_NEAR(found.scale, expected.scale, 1e-5f * expected.scale);
+    for (const auto& balance : {std::vector<float>(columns, 0.5f), gaussian(random, columns)}) {
+        for_each_kernels_and_format([&](const Kernels& kernels, Format format) {
+            if (format == Format::kF32) return;
+            const Encoded found(kernels, format, values, columns, balance);
+            const Encoded expected(kReferenceKernels, format, values, columns, balance);
+            const auto check = [](const auto& own, const auto& truth, float scale, float true_scale) {
+                CHECK_NEAR(scale, true_scale, 1e-5f * true_scale);
                 for (int i = 0; i < kGroupSize; ++i) {
-                    CHECK_NEAR(found.quads[i / 4][i % 4], expected.quads[i / 4][i % 4], 1);
+                    CHECK_NEAR(own.quads[i / 4][i % 4], truth.quads[i / 4][i % 4], 1);
+                }
+            };
+            for (int i = 0; i < 2 * found.tokens; ++i) {
+                if (format == Format::kQ8Rows) {
+                    check(*found.inputs.at<RowGroup>(0, i), *expected.inputs.at<RowGroup>(0, i),
+                          found.scales[i % found.tokens].scale,
+                          expected.scales[i % found.tokens].scale);
+                } else {
+                    const auto *own = found.inputs.at<ByteGroup>(0, i),
+                               *truth = expected.inputs.at<ByteGroup>(0, i);
+                    check(*own, *truth, own->scale, truth->scale);
                 }
             }
-        }
+        });
     }
 }
 

@@ -1,60 +1,15 @@
 #include "transformer.h"
 
-#include <deque>
 #include <numeric>
 #include <stdexcept>
 
 #include "check.h"
-#include "packing.h"
+#include "self_check.h"
 
 namespace firstword::testing {
 namespace {
 
-constexpr int kVocabulary = 37, kPromptTokens = 275, kPages = 40;
-
-// No size is a multiple of a panel or a group, and every optional part is there.
-class OddModel {
-  public:
-    explicit OddModel(Format format) : format_(format) {
-        const int hidden = 44, mlp = 70, head = 12;
-        model.shape = {hidden, 4, 2, head, 1.5f, 1e-5f, 0.3f, Activation::kGeluTanh};
-        model.rotaries = {{{1, 0.1f, 0.01f, 0.001f}, 1.1f}};
-        for (int window : {40, 1 << 30}) {
-            model.layers.push_back(
-                {gains(hidden), matrix(6 * head, hidden), matrix(2 * head, hidden), gains(head),
-                 gains(head), 0, window, matrix(hidden, 4 * head),
-                 window == 40 ? gains(hidden) : nullptr, gains(hidden),
-                 matrix(2 * round_up(mlp, kPanelRows), hidden), matrix(hidden, 80), nullptr});
-        }
-        model.final_norm = gains(hidden);
-        format_ = format == Format::kQ4 ? Format::kQ8 : format;
-        model.embedding = model.head = matrix(kVocabulary, hidden);
-    }
-
-    Model model;
-
-  private:
-    const float* gains(int size) { return owned_.emplace_back(size, 1.0f).data(); }
-
-    Matrix matrix(int rows, int columns) {
-        ThreadPool pool(1);
-        auto& tiles = owned_.emplace_back(packed_bytes(format_, rows, columns) / sizeof(float));
-        pack(format_, gaussian(random_, rows * columns, 0.15f).data(), rows, columns, tiles.data(),
-             pool);
-        auto& bias = owned_.emplace_back(gaussian(random_, rows, 0.1f));
-        bias.resize(round_up(rows, kPanelRows));
-        return {format_,
-                rows,
-                columns,
-                reinterpret_cast<std::byte*>(tiles.data()),
-                gains(round_up(columns, kGroupSize)),
-                bias.data()};
-    }
-
-    Format format_;
-    std::mt19937 random_{1};
-    std::deque<std::vector<float>> owned_;
-};
+constexpr int kVocabulary = ToyModel::kVocabulary, kPromptTokens = 275, kPages = 40;
 
 struct Runner {
     Runner(const Model& model, const Kernels& kernels, int threads)
@@ -81,52 +36,93 @@ std::vector<float> prefill(const Model& model, const Kernels& kernels, int threa
         segments.push_back({start, {}, pages, end == kPromptTokens});
         for (int i = start; i < end; ++i) segments.back().tokens.push_back(i * i % kVocabulary);
         const std::vector<Draw> draws(batched + segments.back().outputs);
-        CHECK(runner.transformer.run({segments, draws, nullptr, logits.data()}));
+        runner.transformer.run({segments, draws, nullptr, logits.data()});
     }
     return {logits.begin() + batched * kVocabulary, logits.begin() + (batched + 1) * kVocabulary};
 }
 
 TEST(logits_are_bit_identical_for_any_chunks_threads_and_batch) {
-    for (Format format : {Format::kF32, Format::kQ8, Format::kQ4}) {
-        const OddModel odd(format);
-        for (const Kernels* kernels : available_kernels()) {
-            const auto whole = prefill(odd.model, *kernels, 1, kPromptTokens, false);
-            CHECK(prefill(odd.model, *kernels, 3, 7, true) == whole);
-            CHECK(prefill(odd.model, *kernels, 2, 101, false) == whole);
-        }
+    for_each_kernels_and_format([](const Kernels& kernels, Format format) {
+        const ToyModel toy(format, format == Format::kF32 ? 16 : 8);
+        const auto whole = prefill(toy.model, kernels, 1, kPromptTokens, false);
+        CHECK(prefill(toy.model, kernels, 3, 7, true) == whole);
+        CHECK(prefill(toy.model, kernels, 2, 101, false) == whole);
+    });
+}
+
+TEST(a_paused_step_goes_on_in_pieces_beside_others_to_the_same_logits) {
+    for (const Kernels* kernels : available_kernels()) {
+        const ToyModel toy(kernels->q8_format, 8);
+        const int size = toy.model.shape.hidden_size, cut = 100;
+        Runner runner(toy.model, *kernels, 2);
+        Segment whole = {0, {}, std::vector<int>(kPages / 2), 1};
+        std::iota(whole.pages.begin(), whole.pages.end(), 1);
+        for (int i = 0; i < kPromptTokens; ++i) whole.tokens.push_back(i * i % kVocabulary);
+        std::vector<float> residuals(kPromptTokens * size), logits(2 * kVocabulary);
+        const std::atomic<bool> interrupt{true};
+        const std::vector<Draw> draws(2);
+        const Outcome paused = runner.transformer.run(
+            {{&whole, 1}, std::span(draws).first(1), &interrupt, nullptr, residuals.data()});
+        CHECK(paused.layers_done == 1 && paused.samples.empty());
+
+        const auto piece = [&](int start, int end) {
+            const std::vector<int> tokens(whole.tokens.begin() + start, whole.tokens.begin() + end);
+            return Segment{start, tokens, whole.pages, end == kPromptTokens, 1, &residuals[start * size]};
+        };
+        const Segment first = piece(0, cut), rest[] = {piece(cut, kPromptTokens), {0, {3}, {0}, 1}};
+        runner.transformer.run({{&first, 1}, {}});
+        runner.transformer.run({rest, draws, nullptr, logits.data()});
+        logits.resize(kVocabulary);
+        CHECK(logits == prefill(toy.model, *kernels, 1, kPromptTokens, false));
     }
 }
 
 TEST(every_instruction_set_agrees_with_the_reference_on_a_whole_model) {
-    for (const auto& [format, error] : {std::pair{Format::kF32, 2e-3f}, {Format::kQ8, 0.1f}}) {
-        const OddModel odd(format);
-        const auto expected = prefill(odd.model, kReferenceKernels, 1, 64, false);
-        for (const Kernels* kernels : available_kernels()) {
-            const auto found = prefill(odd.model, *kernels, 2, 64, false);
-            for (int i = 0; i < kVocabulary; ++i) CHECK_NEAR(found[i], expected[i], error);
-        }
-    }
+    for_each_kernels_and_format([](const Kernels& kernels, Format format) {
+        const bool floats = format == Format::kF32;
+        const ToyModel toy(format, floats ? 16 : 8);
+        const auto expected = prefill(toy.model, kReferenceKernels, 1, 64, false);
+        const auto found = prefill(toy.model, kernels, 2, 64, false);
+        for (int i = 0; i < kVocabulary; ++i) CHECK_NEAR(found[i], expected[i], floats ? 2e-3f : 0.1f);
+    });
+}
+
+TEST(the_self_check_passes_sound_kernels_and_fails_faulty_ones) {
+    for (const Kernels* kernels : available_kernels()) CHECK(passes_self_check(*kernels));
+    Kernels faulty = kReferenceKernels;
+    faulty.multiply = [](const Product& product) {
+        Product short_one = product;
+        short_one.tokens -= product.tokens > 12;
+        kReferenceKernels.multiply(short_one);
+    };
+    CHECK(!passes_self_check(faulty));
+    faulty = kReferenceKernels;
+    faulty.finish_head = [](HeadFormat, Partial*, int, int) {};
+    CHECK(!passes_self_check(faulty));
+    faulty = kReferenceKernels;
+    faulty.sum_squares = [](const float*, int) { return NAN; };
+    CHECK(!passes_self_check(faulty));
 }
 
 TEST(every_option_of_a_draw_stays_within_the_vocabulary) {
-    const OddModel odd(Format::kQ8);
-    Runner runner(odd.model, *available_kernels().front(), 2);
+    const ToyModel toy(Format::kQ8, 8);
+    Runner runner(toy.model, *available_kernels().front(), 2);
     const std::vector<Segment> segments = {{0, std::vector<int>(35, 2), {0, 1, 2}, 35}};
     std::vector<Draw> draws(35);
     for (int i = 0; i < 35; ++i) {
         draws[i] = {uint64_t(i), 5, 0.9f,         0.01f, 2 * i, {{36, 1.0f}},
                     {36},        2, {0, 0b10010}, -1,    2 * i};
     }
-    const auto samples = runner.transformer.run({segments, draws});
+    const auto samples = runner.transformer.run({segments, draws}).samples;
     for (int i = 0; i < 35; ++i) {
-        CHECK((*samples)[i].token == 33 || (*samples)[i].token == 36);
-        CHECK(std::ssize((*samples)[i].top_logprobs) == std::min(2 * i, kVocabulary));
+        CHECK(samples[i].token == 33 || samples[i].token == 36);
+        CHECK(std::ssize(samples[i].top_logprobs) == std::min(2 * i, kVocabulary));
     }
 }
 
 TEST(a_malformed_step_is_refused_and_an_abandoned_one_gives_nothing) {
-    const OddModel odd(Format::kQ8);
-    Runner runner(odd.model, kReferenceKernels, 1);
+    const ToyModel toy(Format::kQ8, 8);
+    Runner runner(toy.model, kReferenceKernels, 1);
     const auto refused = [&](Segment segment) {
         try {
             runner.transformer.run({{&segment, 1}, {}});
@@ -141,10 +137,11 @@ TEST(a_malformed_step_is_refused_and_an_abandoned_one_gives_nothing) {
     CHECK(refused({0, {1}, {-1}, 0}));
     CHECK(refused({0, {kVocabulary}, {0}, 0}));
     CHECK(refused({0, {1}, {0}, 1}));
+    CHECK(refused({0, {1}, {0}, 0, 1, nullptr}));
 
     const std::atomic<bool> abandon{true};
     const Segment segment = {0, {1}, {0}, 0};
-    CHECK(!runner.transformer.run({{&segment, 1}, {}, &abandon}));
+    CHECK(runner.transformer.run({{&segment, 1}, {}, &abandon}).layers_done == 0);
 }
 
 }  // namespace

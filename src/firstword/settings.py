@@ -20,6 +20,7 @@ USUAL_CACHE_BYTES = 4 * 10**9
 
 BackendName = Literal["auto", "cpu", "torch"]
 Precision = Literal["q8", "q4", "f32"]  # Of our own kernels.
+KvPrecision = Literal["q8", "q16"]  # Of their keys and values.
 TorchPrecision = Literal["bf16", "f16", "fp8", "f32"]
 AnyPrecision = Literal[Precision, TorchPrecision]
 Speculate = Literal["auto", "off"]
@@ -72,6 +73,9 @@ class Settings:
     )
     precision: AnyPrecision | None = _flag(
         None, MODEL, "Of the weights.", automatic="q8, and bf16 on a GPU"
+    )
+    kv_precision: KvPrecision | None = _flag(
+        None, MODEL, "Of keys and values, on the CPU.", automatic="q8, where that keeps quality"
     )
     threads: int | None = _flag(
         None,
@@ -130,7 +134,7 @@ class Settings:
         0.75, TUNING, "Of the cache, for prefixes that were reused.", least=0, most=1, live=True
     )
     tile_tokens: int | None = _flag(
-        None, TUNING, "Tokens that a kernel takes at once.", least=1, ceiling=64
+        None, TUNING, "Has no effect: the kernels choose their tiles.", least=1, ceiling=64
     )
     cache_dir: Path | None = _flag(None, CACHE, "Keep prefixes here, past eviction and restarts.")
     cache_dir_bytes: int = _flag("8GB", CACHE, "The most it holds.", SIZE, "cache-dir-size")
@@ -150,8 +154,9 @@ class Settings:
             "short_first ttft_s tpot_s max_wait_s"
         )  # Any other field follows.
         values = dict.fromkeys(stored_order.split()) | vars(self)
-        if self.chat_template_kwargs is None:  # Keys were stored without it.
-            del values["chat_template_kwargs"]
+        for name in ("chat_template_kwargs", "kv_precision"):  # Keys were stored without these.
+            if values[name] is None:
+                del values[name]
         return f"Settings({', '.join(f'{name}={value!r}' for name, value in values.items())})"
 
 

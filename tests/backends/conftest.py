@@ -7,6 +7,7 @@ from benchmarks.gpu import SeededWeights
 from firstword.serving.assembly import pack
 from firstword.serving.backends.choice import OnTorch
 from firstword.serving.backends.cpu.backend import CpuBackend
+from firstword.serving.backends.cpu.kv_check import usual_kv_precision
 from firstword.serving.backends.cpu.packed_file import map_packed
 from firstword.serving.backends.cpu.packing import Packer
 from firstword.serving.models.loading import load_checkpoint
@@ -23,9 +24,10 @@ class Model:
         self.vocabulary = Vocabulary(self.checkpoint.tokenizer)
         self.template = ChatTemplate(self.checkpoint.chat_template, {}, self.vocabulary)
 
-    def backend(self, precision="q8", **options):
+    def backend(self, precision="q8", kv_precision=None):
         packed = pack(self.checkpoint, self.vocabulary, self.template, precision, threads=2)
-        return CpuBackend(self.checkpoint.architecture, packed, precision, 32, 2, **options)
+        kv_precision = kv_precision or usual_kv_precision(packed)
+        return CpuBackend(self.checkpoint.architecture, packed, precision, 32, 2, kv_precision)
 
     def logits(self, backend, tokens):
         logits = np.empty((len(tokens), self.checkpoint.architecture.vocabulary_size), np.float32)
@@ -47,7 +49,7 @@ def backend(request):
     with TemporaryFile() as file:
         Packer(TOY, SeededWeights(TOY), threads=1).write(file, "f32", {}, lambda _: None)
         file.flush()
-        return CpuBackend(TOY, map_packed(file), "f32", PAGES, threads=1)
+        return CpuBackend(TOY, map_packed(file), "f32", PAGES, 1, "q16")
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from firstword.serving.assembly import pack
 from firstword.serving.backends.cpu._native import PAGE_TOKENS
 from firstword.serving.backends.cpu.backend import CpuBackend
+from firstword.serving.backends.cpu.kv_check import usual_kv_precision
 from firstword.serving.models.architecture import Architecture
 from firstword.serving.models.checkpoint import Checkpoint
 from firstword.serving.models.config import Config
@@ -173,7 +174,7 @@ def our_logits(checkpoint: Checkpoint, precision: str, tokens: list[int] = TOKEN
     architecture = checkpoint.architecture
     packed = pack(checkpoint, Vocabulary(checkpoint.tokenizer), None, precision, threads=1)
     pages = len(tokens) // PAGE_TOKENS + 1
-    backend = CpuBackend(architecture, packed, precision, pages, threads=1)
+    backend = CpuBackend(architecture, packed, precision, pages, 1, usual_kv_precision(packed))
     logits = np.empty((len(tokens), architecture.vocabulary_size), np.float32)
     borders = [0, len(tokens) // 3, *range(len(tokens) - 5, len(tokens) + 1)]
     for start, stop in pairwise(borders):

@@ -13,6 +13,7 @@ from firstword.serving.backends import Backend, Started
 from firstword.serving.backends.choice import OnTorch, choose
 from firstword.serving.backends.cpu.backend import CpuBackend
 from firstword.serving.backends.cpu.balancing import sample_prompts
+from firstword.serving.backends.cpu.kv_check import usual_kv_precision
 from firstword.serving.backends.cpu.layout import packed_size_bytes
 from firstword.serving.backends.cpu.packed_file import PackedFile
 from firstword.serving.backends.cpu.sizing import size_cache
@@ -121,20 +122,21 @@ def _start_on_cpu(
 ) -> Started:
     precisions: list[Precision] = [wanted, "q8"]  # The second is for drafting.
     sized = [(m.checkpoint.architecture, p) for m, p in zip(models, precisions, strict=False)]
-    pages, context_tokens = size_cache(sized, settings)
+    size_cache(sized, [settings.kv_precision or "q8"] * len(models), settings)  # Refuses early.
     threads = settings.threads or machine.usable_cores()
-    backends, notes = [], list[str]()
-    for model, (architecture, precision) in zip(models, sized, strict=True):
-        packed = pack(
-            model.checkpoint, model.vocabulary, model.template, precision, threads, report
+    files = [
+        pack(model.checkpoint, model.vocabulary, model.template, precision, threads, report)
+        for model, precision in zip(models, precisions, strict=False)
+    ]
+    kv_precisions = [settings.kv_precision or usual_kv_precision(file) for file in files]
+    pages, context_tokens = size_cache(sized, kv_precisions, settings)
+    backends = [
+        CpuBackend(architecture, file, precision, pages, threads, kv_precision)
+        for (architecture, precision), file, kv_precision in zip(
+            sized, files, kv_precisions, strict=True
         )
-        backends.append(
-            CpuBackend(
-                architecture, packed, precision, pages, threads, tile_tokens=settings.tile_tokens
-            )
-        )
-        if model is models[0] and precision == "q8":
-            notes += _memory_notes(model, packed)
+    ]
+    notes = list(_memory_notes(models[0], files[0])) if wanted == "q8" else []
     return Started(backends, context_tokens, notes)
 
 

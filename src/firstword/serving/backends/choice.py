@@ -35,7 +35,7 @@ def choose(settings: Settings) -> OnCpu | OnTorch:
 def _suits_torch(settings: Settings) -> bool:
     if settings.device is not None:
         return True
-    if settings.precision not in (None, *get_args(TorchPrecision)):
+    if settings.kv_precision or settings.precision not in (None, *get_args(TorchPrecision)):
         return False
     return _installed("torch") and _installed("triton") and _has_driver() and _cuda_devices() > 0
 
@@ -57,6 +57,8 @@ def _on_torch(settings: Settings) -> OnTorch:
             f"--precision {settings.precision} needs --backend cpu. "
             "The torch backend has bf16, f16, fp8 and f32."
         )
+    if settings.kv_precision:
+        raise FirstwordError("--kv-precision needs --backend cpu. Leave it out.")
     if settings.device is not None and not _DEVICE.fullmatch(settings.device):
         raise FirstwordError(
             f"--device is {settings.device!r}, and must be cuda, cuda:NUMBER, mps or cpu."

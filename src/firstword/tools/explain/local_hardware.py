@@ -21,7 +21,7 @@ from firstword.serving.backends.cpu.packed_file import PackedFile, ask_for_huge_
 from firstword.serving.backends.timing import extra_s, synthetic_step, time_interleaved
 from firstword.serving.models.architecture import Architecture
 from firstword.serving.scheduling.sampling import Sampling
-from firstword.settings import Precision
+from firstword.settings import KvPrecision, Precision
 from firstword.tools.explain.hardware import HERE, Hardware, from_catalogue, precision_named
 from firstword.tools.explain.model_files import read_config
 from firstword.tools.explain.roofline import Roofline, together_s
@@ -47,6 +47,7 @@ def roofline_of(model: str, name: str | None, precision: str | None, devices: in
         raise FirstwordError("--devices has no use with --hardware here.")
     for served in get_args(Precision):
         if served == precision_named(precision or "q8"):
+            shape = replace(shape, kv_number_bytes=2 if served == "f32" else 1)
             return Roofline(shape, measure(shape, served))
     choices = ", ".join(get_args(Precision))
     raise FirstwordError(f"This machine's kernels have no {precision}. Use {choices}.")
@@ -55,11 +56,13 @@ def roofline_of(model: str, name: str | None, precision: str | None, devices: in
 def measure(shape: ModelShape, precision: Precision) -> Hardware:
     memory_bytes, threads = machine.available_memory_bytes(), machine.usable_cores()
     model = _stand_in(shape.architecture, precision)
-    small, size_bytes = ModelShape(model, tied=True), packed_size_bytes(model, precision, tied=True)
+    small = ModelShape(model, tied=True, kv_number_bytes=shape.kv_number_bytes)
+    size_bytes = packed_size_bytes(model, precision, tied=True)
     if 2 * size_bytes > memory_bytes:
         raise FirstwordError("This machine has too little memory for even one layer of that model.")
     pages = (_LONG_CONTEXT + _CHUNK_TOKENS) // PAGE_TOKENS + 1
-    backend = CpuBackend(model, _weights(model, precision), precision, pages, threads)
+    kv_precision: KvPrecision = "q8" if shape.kv_number_bytes == 1 else "q16"
+    backend = CpuBackend(model, _weights(model, precision), precision, pages, threads, kv_precision)
     for page in range(pages):
         backend.import_page(page, bytes([_FILLING]) * backend.page_bytes)
 

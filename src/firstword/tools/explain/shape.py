@@ -10,8 +10,6 @@ from firstword.serving.models.architecture import Architecture
 from firstword.serving.models.config import Config
 from firstword.serving.models.families import FAMILIES, identify
 
-KV_NUMBER_BYTES = 2
-
 # Mixtures of experts, which can be estimated though not served: the dense family of each,
 # and the option that gives one expert's width.
 _MIXTURES = {
@@ -27,6 +25,7 @@ class ModelShape:
     tied: bool = False
     experts: int = 1
     active_experts: int = 1
+    kv_number_bytes: int = 2
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -77,7 +76,8 @@ class ModelShape:
     def kv_bytes(self, tokens: int) -> int:
         """The KV cache of `tokens` tokens. A sliding-window layer keeps only its window."""
         kept = sum(n * min(tokens, window or tokens) for window, n in self._windows.items())
-        return 2 * self.architecture.kv_heads * self.architecture.head_size * KV_NUMBER_BYTES * kept
+        model = self.architecture
+        return 2 * model.kv_heads * model.head_size * self.kv_number_bytes * kept
 
     @cached_property
     def _windows(self) -> Counter[int | None]:

@@ -29,7 +29,7 @@ _LOAD_SHARES = (0.8, 0.6, 0.4, 0.2, 0.1)
 @dataclass(frozen=True)
 class SimulatedSearch:
     current: Settings
-    # For the current settings, and for each other precision, thread count and tile that was timed.
+    # For the current settings, and for each other precision and thread count that was timed.
     speeds: Mapping[Settings, Speed]
     goal: Goal
     windows: Sequence[TrafficWindow]

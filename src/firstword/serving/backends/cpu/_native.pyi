@@ -13,6 +13,7 @@ class Format(Enum):
     f32 = 0
     q8 = 1
     q4 = 2
+    q8_rows = 3
 
 class Activation(Enum):
     silu = 0
@@ -29,6 +30,7 @@ class Shape:
         norm_epsilon: float,
         attention_scale: float,
         activation: Activation,
+        kv_bits: int,
         /,
     ) -> None: ...
     def page_bytes(self, layers: int, /) -> int: ...
@@ -38,7 +40,13 @@ class Rotary:
 
 class Segment:
     def __init__(
-        self, start: int, tokens: Sequence[int], pages: Sequence[int], outputs: int, /
+        self,
+        start: int,
+        tokens: Sequence[int],
+        pages: Sequence[int],
+        outputs: int,
+        layers_done: int = 0,
+        residuals: NDArray[np.float32] | None = None,
     ) -> None: ...
 
 class Draw:
@@ -74,18 +82,18 @@ class Transformer:
         layers: Sequence[tuple[int, int]],
         instruction_set: str,
     ) -> None: ...
-    @property
-    def widest_tile(self) -> int: ...
-    def set_tile(self, tokens: int) -> None: ...
     def run(
         self,
         segments: Sequence[Segment],
         draws: Sequence[Draw],
-        abandon: Flag | None = None,
+        interrupt: Flag | None = None,
         logits: NDArray[np.float32] | None = None,
-    ) -> list[tuple[int, float, list[tuple[int, float]]]] | None: ...
+        residuals: NDArray[np.float32] | None = None,
+    ) -> tuple[int, list[tuple[int, float, list[tuple[int, float]]]]]: ...
 
 def instruction_sets() -> list[str]: ...
+def passes_self_check(instruction_set: str, /) -> bool: ...
+def q8_format(instruction_set: str, /) -> Format: ...
 def packed_bytes(format: Format, rows: int, columns: int, /) -> int: ...
 def pack(
     format: Format, weights: NDArray[np.float32], tiles: NDArray[np.uint8], pool: ThreadPool, /

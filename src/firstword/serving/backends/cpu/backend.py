@@ -4,19 +4,21 @@ import json
 import mmap
 from dataclasses import asdict
 from itertools import islice
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from firstword.errors import FirstwordError
 from firstword.serving.backends.cpu import _native
+from firstword.serving.backends.cpu.kernels import instruction_set
 from firstword.serving.backends.cpu.layout import matrices
 from firstword.serving.backends.cpu.packed_file import PackedFile, ask_for_huge_pages
 from firstword.serving.models.architecture import Architecture
-from firstword.serving.scheduling.step import Draw, Sample, Step, StepResult
-from firstword.settings import Precision
+from firstword.serving.scheduling.step import Draw, Paused, Sample, Segment, Step, StepResult
+from firstword.settings import KvPrecision, Precision
 
-ARITHMETIC_VERSION = 1  # Raise it with any change to the bytes that a step writes to a page.
+ARITHMETIC_VERSION = 2  # Raise it with any change to the bytes that a step writes to a page.
 _NO_WINDOW = 2**31 - 1
 
 
@@ -28,19 +30,19 @@ class CpuBackend:
         precision: Precision,
         pages: int,
         threads: int,
-        instruction_set: str | None = None,
-        tile_tokens: int | None = None,
+        kv_precision: KvPrecision,
     ) -> None:
-        instruction_set = instruction_set or _native.instruction_sets()[0]
+        kernels = instruction_set()
         self.pages = pages
-        self.pausable_layers = 0
+        self.pausable_layers = len(architecture.layers)
         self.page_tokens = _native.PAGE_TOKENS
-        self.page_bytes = page_bytes(architecture)
-        self.description = f"{precision}, {instruction_set} kernels, {threads} threads"
+        self.page_bytes = page_bytes(architecture, kv_precision)
+        self.description = f"{precision}, {kv_precision} KV, {kernels} kernels, {threads} threads"
         described = json.dumps(asdict(architecture), default=sorted)  # A set has no fixed order.
         self.fingerprint = (
-            f"cpu {ARITHMETIC_VERSION} {instruction_set} {packed.checksum} {described}"
+            f"cpu {ARITHMETIC_VERSION} {kernels} {kv_precision} {packed.checksum} {described}"
         )
+        self._hidden_size = architecture.hidden_size
         self._kv = _reserve(pages * self.page_bytes).reshape(pages, -1)
         self._interrupt = _native.Flag()
         rotaries = list(dict.fromkeys(layer.rotary for layer in architecture.layers))
@@ -52,36 +54,35 @@ class CpuBackend:
                 self._kv,
                 _native.ThreadPool(threads),
                 {m.name: m.format for m in matrices(architecture, precision, tied=False)},
-                _shape(architecture),
+                _shape(architecture, kv_precision),
                 architecture.mlp_size,
                 architecture.vocabulary_size,
                 [_native.Rotary(rotary.frequencies, rotary.magnitude) for rotary in rotaries],
                 list(zip(ropes, windows, strict=True)),
-                instruction_set,
+                kernels,
             )
         except ValueError as error:
             raise FirstwordError(f"Cannot run this model: {error}.") from None
-        self.widest_tile = self._transformer.widest_tile
-        self.set_tile(tile_tokens)
 
-    def set_tile(self, tokens: int | None) -> None:
-        """The most tokens in one register tile of a matrix product. It changes no result."""
-        self._transformer.set_tile(tokens or 0)
-
-    def run(self, step: Step, logits: NDArray[np.float32] | None = None) -> StepResult | None:
+    def run(
+        self, step: Step, logits: NDArray[np.float32] | None = None
+    ) -> StepResult | Paused | None:
         """`logits`, if given, receives a row for each draw."""
         for copy in step.copies:
             self._kv[copy.destination] = self._kv[copy.source]
         if not step.segments:
             return StepResult(())
-        found = self._transformer.run(
-            [_native.Segment(s.start, s.tokens, s.pages, len(s.draws)) for s in step.segments],
+        start, count = step.segments[0].start, len(step.segments[0].tokens)
+        residuals = np.empty((count, self._hidden_size), np.float32) if step.pausable else None
+        layers_done, found = self._transformer.run(
+            [_native_segment(segment) for segment in step.segments],
             [_native_draw(draw) for segment in step.segments for draw in segment.draws],
-            self._interrupt if step.abandonable else None,
+            self._interrupt if step.abandonable or step.pausable else None,
             logits,
+            residuals,
         )
-        if found is None:
-            return None
+        if layers_done < self.pausable_layers:
+            return Paused(start, start + count, layers_done, residuals) if step.pausable else None
         samples = (Sample(*sample) for sample in found)
         return StepResult([list(islice(samples, len(s.draws))) for s in step.segments])
 
@@ -95,11 +96,11 @@ class CpuBackend:
         self._kv[page] = np.frombuffer(content, np.uint8)
 
 
-def page_bytes(architecture: Architecture) -> int:
-    return _shape(architecture).page_bytes(len(architecture.layers))
+def page_bytes(architecture: Architecture, kv_precision: KvPrecision) -> int:
+    return _shape(architecture, kv_precision).page_bytes(len(architecture.layers))
 
 
-def _shape(model: Architecture) -> _native.Shape:
+def _shape(model: Architecture, kv_precision: KvPrecision) -> _native.Shape:
     return _native.Shape(
         model.hidden_size,
         model.heads,
@@ -109,6 +110,7 @@ def _shape(model: Architecture) -> _native.Shape:
         model.norm_epsilon,
         model.attention_scale,
         _native.Activation[model.activation],
+        8 if kv_precision == "q8" else 16,
     )
 
 
@@ -122,6 +124,14 @@ def _reserve(size_bytes: int) -> NDArray[np.uint8]:
         ) from None
     ask_for_huge_pages(mapping)
     return np.frombuffer(mapping, np.uint8)
+
+
+def _native_segment(segment: Segment) -> _native.Segment:
+    own = segment.start, segment.tokens, segment.pages, len(segment.draws)
+    if (paused := segment.resumes) is None:
+        return _native.Segment(*own)
+    residuals = cast(NDArray[np.float32], paused.residuals)[segment.start - paused.start :]
+    return _native.Segment(*own, paused.layers_done, residuals[: len(segment.tokens)])
 
 
 def _native_draw(draw: Draw) -> _native.Draw:

@@ -42,7 +42,7 @@ def find_balances(
     inputs = {m.input: np.zeros(round_up(m.columns, GROUP_SIZE), np.float32) for m in layout}
     arrays = unbalanced.arrays | {f"{name}.energy": energy for name, energy in inputs.items()}
     pages = max(map(len, prompts)) // PAGE_TOKENS + 1
-    backend = CpuBackend(architecture, PackedFile(arrays, ""), "q8", pages, threads)
+    backend = CpuBackend(architecture, PackedFile(arrays, ""), "q8", pages, threads, "q16")
     for prompt in prompts:
         for start in range(0, len(prompt), _CHUNK_TOKENS):
             tokens = prompt[start : start + _CHUNK_TOKENS]

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from firstword.serving.backends.cpu._native import PANEL_ROWS, Format, packed_bytes
+from firstword.serving.backends.cpu._native import PANEL_ROWS, Format, packed_bytes, q8_format
+from firstword.serving.backends.cpu.kernels import instruction_set
 from firstword.serving.models.architecture import Architecture
 from firstword.settings import Precision
 
@@ -44,7 +45,7 @@ def matrices(architecture: Architecture, precision: Precision, *, tied: bool) ->
 def _format(name: str, precision: Precision, layers: int) -> Format:
     """In q4, the few matrices whose quantization hurts most keep 8 bits."""
     if precision != "q4":
-        return Format[precision]
+        return q8_format(instruction_set()) if precision == "q8" else Format.f32
     sensitive = ("embedding", "head", "value", *(f"layers.{i}.down" for i in (0, 1, layers - 1)))
     return Format.q8 if name.endswith(sensitive) else Format.q4
 

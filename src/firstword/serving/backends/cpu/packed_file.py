@@ -51,10 +51,13 @@ class PackedWriter:
         self._index[name] = (dtype, count, offset)
 
     def finish(self) -> None:
+        """Makes the file readable. It may then take more arrays, and be finished again."""
         index = json.dumps(self._index).encode()
         self._write(index + _LENGTH.pack(len(index)))
-        self._file.write(self._pending + self._checksum.digest())
+        self._write(self._checksum.digest())
+        self._file.write(self._pending)
         self._file.flush()
+        self._pending.clear()
 
     def _write(self, data: bytes) -> None:
         self._checksum.update(data)

@@ -36,7 +36,7 @@ class Packer:
         precision: Precision,
         balances: Mapping[str, Floats],
         report: Callable[[float], None],
-    ) -> None:
+    ) -> PackedWriter:
         """`balances` is by input; see balancing.py. `report` is told the share that is done."""
         writer = PackedWriter(file)
         for name, shape in self._shapes.items():
@@ -56,6 +56,7 @@ class Packer:
             done += matrix.rows * matrix.columns
             report(done / total)
         writer.finish()
+        return writer
 
     def _tiles(self, matrix: Matrix, balance: Floats) -> Iterator[NDArray[np.uint8]]:
         energy = np.zeros(matrix.columns, np.float32)

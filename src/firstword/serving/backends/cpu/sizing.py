@@ -9,17 +9,19 @@ from firstword.serving.backends.cpu._native import PAGE_TOKENS
 from firstword.serving.backends.cpu.backend import page_bytes
 from firstword.serving.backends.cpu.layout import packed_size_bytes
 from firstword.serving.models.architecture import Architecture
-from firstword.settings import USUAL_CACHE_BYTES, Precision, Settings
+from firstword.settings import USUAL_CACHE_BYTES, KvPrecision, Precision, Settings
 from firstword.units import format_size
 
 _PROCESS_BYTES = 250 * 10**6  # Python, the tokenizer and a step's working memory.
 
 
 def size_cache(
-    models: Sequence[tuple[Architecture, Precision]], settings: Settings
+    models: Sequence[tuple[Architecture, Precision]],
+    kv_precisions: Sequence[KvPrecision],
+    settings: Settings,
 ) -> tuple[int, int]:
     """How many pages there are, and the longest context. Any second model is the draft model."""
-    each_page_bytes = sum(page_bytes(architecture) for architecture, _ in models)
+    each_page_bytes = sum(map(page_bytes, (model for model, _ in models), kv_precisions))
     wanted_tokens, least_bytes = wanted_context(
         models[0][0], settings, PAGE_TOKENS, each_page_bytes
     )

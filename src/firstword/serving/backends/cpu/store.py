@@ -9,23 +9,31 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from tempfile import TemporaryFile
 
+import numpy as np
+
 from firstword.errors import FirstwordError
 from firstword.serving.backends.cpu.balancing import find_balances
+from firstword.serving.backends.cpu.kv_check import measure_kv_divergence
+from firstword.serving.backends.cpu.layout import matrices
 from firstword.serving.backends.cpu.packed_file import PackedFile, map_packed, read_packed
 from firstword.serving.backends.cpu.packing import Packer
 from firstword.serving.models.checkpoint import Checkpoint
 from firstword.settings import Precision
 
-LAYOUT_VERSION = 1  # Raise it with any change to what packing writes.
+LAYOUT_VERSION = 2  # Raise it with any change to what packing writes.
 
 
 def packed_path(folder: Path, checkpoint: Checkpoint, precision: Precision) -> Path:
-    """The name ends in a digest of all that the content depends on, so no stale file is read."""
+    """The name ends in a digest of all that the content depends on, so no stale file is read.
+
+    Its suffix is the format, so that kernels that want different ones can share the folder.
+    """
     paths = checkpoint.weights.paths
     sources = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
     state = (LAYOUT_VERSION, sources, checkpoint.architecture.weight_shapes())
     label = re.sub(r"[^\w.-]", "_", Path(checkpoint.name).name)[:80]
-    return folder / f"{label}-{precision}-{_digest(sources[0][0])}-{_digest(state)}.packed"
+    form = matrices(checkpoint.architecture, precision, tied=True)[0].format.name
+    return folder / f"{label}-{precision}-{_digest(sources[0][0])}-{_digest(state)}.{form}.packed"
 
 
 def _digest(value: object) -> str:
@@ -53,7 +61,8 @@ def load_packed(
             if path.exists():
                 logging.getLogger(__name__).warning("%s is damaged, and is packed again.", path)
             for stale in folder.glob(f"{path.name.rpartition('-')[0]}-*"):
-                stale.unlink()
+                if Path(stale.stem).stem != Path(path.stem).stem:
+                    stale.unlink()
             try:
                 _pack(unfinished, checkpoint, precision, prompts(), threads, report)
                 unfinished.replace(path)
@@ -76,7 +85,7 @@ def _pack(
     threads: int,
     report: Callable[[float], None],
 ) -> None:
-    with checkpoint.weights.open() as weights, path.open("wb") as file:
+    with checkpoint.weights.open() as weights, path.open("w+b") as file:
         report(0)
         model = checkpoint.architecture
         packer = Packer(model, weights, threads)
@@ -87,5 +96,9 @@ def _pack(
                 packer.write(trial, "q8", {}, lambda share: report(0.4 * share))
                 energies = packer.column_energies
                 balances = find_balances(model, map_packed(trial), energies, prompts, threads)
-            packer.write(file, precision, balances, lambda share: report(0.5 + 0.5 * share))
+            writer = packer.write(file, precision, balances, lambda done: report(0.5 + 0.4 * done))
+            loss = measure_kv_divergence(model, map_packed(file), precision, prompts[0], threads)
+            writer.add("kv_divergence", [np.array([loss], np.float32)])
+            writer.finish()
+            report(1)
         os.fsync(file.fileno())

@@ -1,0 +1,52 @@
+"""Finds whether a model keeps its quality with keys and values of 8 bits.
+
+Most do. A model whose keys share a large bias may not, as that takes up most of a byte's range.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from firstword.serving.backends.cpu._native import PAGE_TOKENS
+from firstword.serving.backends.cpu.backend import CpuBackend
+from firstword.serving.backends.cpu.packed_file import PackedFile
+from firstword.serving.backends.cpu.packing import Floats
+from firstword.serving.models.architecture import Architecture
+from firstword.serving.scheduling.sampling import Sampling
+from firstword.serving.scheduling.step import Draw, Segment, Step
+from firstword.settings import KvPrecision, Precision
+
+# The two runs also round their other activations differently, which alone gives up to about 0.003.
+_MOST_DIVERGENCE = 0.006
+_CHUNK_TOKENS = 64
+
+
+def measure_kv_divergence(
+    architecture: Architecture,
+    packed: PackedFile,
+    precision: Precision,
+    prompt: Sequence[int],
+    threads: int,
+) -> float:
+    """The mean KL divergence of the next tokens with 8-bit KV from those with 16-bit KV."""
+
+    def logprobs(kv_precision: KvPrecision) -> Iterator[Floats]:
+        pages = len(prompt) // PAGE_TOKENS + 1
+        backend = CpuBackend(architecture, packed, precision, pages, threads, kv_precision)
+        for start in range(0, len(prompt), _CHUNK_TOKENS):
+            tokens = prompt[start : start + _CHUNK_TOKENS]
+            logits = np.empty((len(tokens), architecture.vocabulary_size), np.float32)
+            draws = [Draw(Sampling(), 0, given=0)] * len(tokens)
+            backend.run(Step([Segment(0, start, tokens, range(pages), draws)]), logits)
+            logits -= logits.max(axis=1, keepdims=True)
+            yield logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+
+    pairs = zip(logprobs("q16"), logprobs("q8"), strict=True)
+    total = sum(float(np.sum(np.exp(fine) * (fine - coarse))) for fine, coarse in pairs)
+    return total / max(1, len(prompt))
+
+
+def usual_kv_precision(packed: PackedFile) -> KvPrecision:
+    """By the check that was made at packing. Weights in f32 get none, and keep 16 bits."""
+    divergence = packed.arrays.get("kv_divergence")
+    return "q8" if divergence is not None and divergence[0] <= _MOST_DIVERGENCE else "q16"
