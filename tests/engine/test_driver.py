@@ -8,6 +8,7 @@ from firstword.serving.backends.cpu.backend import CpuBackend
 from firstword.serving.scheduling.sampling import Sampling
 from firstword.serving.scheduling.task import Finish
 from firstword.serving.text.chat import Conversation
+from firstword.serving.text.layout import OutputConstraints, Schema
 
 LONG = " ".join(str(number) for number in range(1500))
 
@@ -18,6 +19,13 @@ def test_a_cancelled_stream_ends_and_frees_its_pages(plain):
     assert pending.finish().summary.finish is None
     assert pending.summary.output_tokens < 1000
     assert plain.scheduler.cache.available_pages == plain.scheduler.cache.pages
+
+
+def test_a_cancelled_reply_closes_its_grammar(plain):
+    pending = plain.start("Once", 5000, constraints=OutputConstraints(answer=Schema({})))
+    plain.runtime.driver.cancel(pending.submission)
+    assert pending.finish().submission.outputs[0].grammar.closed.is_set()
+    assert pending.submission.admitted.exception(timeout=120) is None
 
 
 def test_a_newer_read_ahead_replaces_the_older_with_its_key_only(engine):

@@ -193,6 +193,8 @@ class Driver:
     def _fail(self, submission: Submission, error: Exception) -> None:
         self._outbox.append(partial(_settle, submission.admitted, error))
         if not submission.tasks:
+            for output in submission.outputs:
+                output.close()
             refusals = (Delta(index=output.index, error=error) for output in submission.outputs)
             self._outbox += (partial(submission.listener, delta) for delta in refusals)
         for task in filter(self._running.__contains__, submission.tasks):
@@ -201,7 +203,7 @@ class Driver:
     def _send(self, task: Task, delta: Delta) -> None:
         self._outbox.append(partial(self._running[task][0].listener, delta))
         if delta.summary or delta.error:
-            del self._running[task]
+            self._running.pop(task)[1].close()
             if not self.stopped:  # After a failure, the core may be in any state.
                 self._core.remove(task)
             if self._disk and delta.summary:

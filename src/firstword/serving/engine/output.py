@@ -49,6 +49,10 @@ class OutputProcessor:
         summary = self._summarize(task, finish, now_s)
         return Delta(index=self.index, cached_tokens=summary.cached_tokens, summary=summary)
 
+    def close(self) -> None:
+        if self.grammar:
+            self.grammar.close()
+
     def _detokenize(self, progress: Progress) -> tuple[str, int]:
         """The text that is certain to come before a stop in the answer, and the samples used."""
         request, text, used = progress.task.request, "", 0
