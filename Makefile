@@ -61,8 +61,8 @@ FIXED_ADDRESSES := $(if $(shell command -v setarch),setarch -R)
 ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 	-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_EXE_LINKER_FLAGS=-static
 emulate: .venv/tools
-	$(call native_tests,avx512,-DCMAKE_CXX_FLAGS=-O1 -DFIRSTWORD_EMULATE_AVX512=ON,,avx512-vnni)
-	$(call native_tests,arm,-DCMAKE_BUILD_TYPE=Release $(ARM),qemu-aarch64 -cpu max,neon-dotprod)
+	$(call native_tests,x86,-DCMAKE_CXX_FLAGS=-O2 -DFIRSTWORD_EMULATE=ON,,amx)
+	$(call native_tests,arm,-DCMAKE_BUILD_TYPE=Release $(ARM),qemu-aarch64 -cpu max,neon-i8mm)
 
 clean:
 	rm -rf .venv .peers build

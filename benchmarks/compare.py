@@ -50,6 +50,7 @@ ROWS = [
         "First token of an unseen {tokens}-token prompt",
     ),
     Row("prompt_2048", "ttft_p50_ms", "TTFT, {tokens} tokens"),
+    Row("prompt_7000", "ttft_p50_ms", "TTFT, {tokens} tokens"),
     Row("decode", "tpot_p50_ms", "TPOT"),
     Row("turn", "ttft_p50_ms", "TTFT p50"),
     Row("turn", "ttft_p95_ms", "TTFT p95", "First token in a phone call, p95"),
@@ -71,15 +72,19 @@ class Workload:
 
     @classmethod
     def parse(cls, text: str, cold_model: str, loaded_model: str) -> Self:
-        found = re.fullmatch(r"cold|(voice|mixed|library)(?::(\d*\.?\d+))?", text)
+        found = re.fullmatch(r"cold|long|(voice|mixed|library)(?::(\d*\.?\d+))?", text)
         if not found:
-            raise typer.BadParameter(f"{text!r} is not cold, or voice, mixed or library[:RATE]")
-        name = found[1] or "cold"
-        return cls(name, float(found[2] or RATES[name]), loaded_model if found[1] else cold_model)
+            raise typer.BadParameter(
+                f"{text!r} is not cold, long, or voice, mixed or library[:RATE]"
+            )
+        name = found[1] or text
+        return cls(
+            name, float(found[2] or RATES.get(name, 0)), loaded_model if found[1] else cold_model
+        )
 
     @property
     def loaded(self) -> bool:
-        return self.name != "cold"
+        return self.name in yardstick.LOADED
 
     @property
     def model_name(self) -> str:
@@ -196,7 +201,7 @@ def launch_command(peer: str, workload: Workload, built_in: Peers) -> tuple[str,
 def main(
     workloads: Annotated[
         list[str] | None,
-        typer.Argument(help="cold, or voice, mixed or library[:RATE]. By default all four."),
+        typer.Argument(help="cold, long, or voice, mixed or library[:RATE]. All but long if none."),
     ] = None,
     peer: Annotated[
         list[str] | None,
@@ -234,7 +239,7 @@ def main(
                 plan = yardstick.LOADED[load.name](prose, load.rate, seconds)
                 figures = asyncio.run(server_by_server(commands, plan, timeout))
             else:
-                plan = yardstick.cold(prose, repeats)
+                plan = (yardstick.cold if load.name == "cold" else yardstick.long)(prose, repeats)
                 figures = asyncio.run(request_by_request(commands, plan, timeout))
             results[load].append(figures)
             line = yardstick.json_line(round=number + 1, workload=load.name, servers=figures)

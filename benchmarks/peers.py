@@ -45,7 +45,7 @@ class Peers:
             script = Path(__file__).with_name("openvino_server.py")
             words = [*NO_TELEMETRY, self.python(), script, self.openvino_model(model), "{port}"]
             return shlex.join(map(str, words))
-        slots = "-np 16 -c 65536 --no-kv-unified" if concurrent else "-np 1 -c 4096"
+        slots = "-np 16 -c 65536 --no-kv-unified" if concurrent else "-np 1 -c 8192"
         files = shlex.join([str(self.llama_program("llama-server")), "-m", str(self.gguf(model))])
         return f"{files} -t {cores()} -fa on {slots} --offline --host 127.0.0.1 --port {{port}}"
 

@@ -108,7 +108,9 @@ def main(
     for name in precision or ["q8"]:
         packed = pack(checkpoint, vocabulary, template, name, THREADS)
         for kv in kv_precision or [usual_kv_precision(packed)]:
-            backend = CpuBackend(architecture, packed, name, CHAT_TOKENS // PAGE_TOKENS, THREADS, kv)
+            backend = CpuBackend(
+                architecture, packed, name, CHAT_TOKENS // PAGE_TOKENS, THREADS, kv
+            )
             forward = our_forward(backend, architecture.vocabulary_size)
             report(backend.description, packed.size_bytes, forward)
     for path in llama_cpp or ():

@@ -218,6 +218,14 @@ def cold(prose: Prose, repeats: int = len(ESSAYS)) -> Plan:
     return Plan([_warm_up(prose), *prompts, *essays], [])
 
 
+def long(prose: Prose, repeats: int = 1) -> Plan:
+    """One request at a time: unseen prompts of 7,000 tokens."""
+    prompts = [
+        Conversation("prompt_7000", [prose.passage(7000)], max_tokens=1) for _ in range(repeats)
+    ]
+    return Plan([_warm_up(prose), *prompts], [])
+
+
 def voice(prose: Prose, rate: float, seconds: float) -> Plan:
     """Phone calls of five turns to three agents, each with a 1,000-token system prompt."""
     agents = [f"{prose.passage(1000)}\nYou answer phone calls about the above." for _ in range(3)]

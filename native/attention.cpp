@@ -30,7 +30,8 @@ int Attention::first_key(int token, int window) const {
 void Attention::begin_step(std::span<const Segment* const> segments) {
     tokens_.clear();
     for (const Segment* segment : segments) {
-        for (int i = 0; i < segment->length(); ++i) tokens_.push_back({segment, segment->start + i});
+        for (int i = 0; i < segment->length(); ++i)
+            tokens_.push_back({segment, segment->start + i});
     }
     queries_.reshape(tokens_.size() * shape_.heads, shape_.head().bytes());
     query_scales_.reshape(tokens_.size(), shape_.heads);
@@ -122,8 +123,8 @@ void Attention::plan(int first_token, int tokens, int window) {
         }
     }
     for (Result& result : std::span(results_).subspan(first_result)) result.kv_stride = partials;
-    for (size_t i = first_task, own = tasks_.size() - i; i < first_task + own * (shape_.kv_heads - 1);
-         ++i) {
+    for (size_t i = first_task, own = tasks_.size() - i;
+         i < first_task + own * (shape_.kv_heads - 1); ++i) {
         Task& task = tasks_.emplace_back(Task(tasks_[i]));
         ++task.kv_head;
         task.first_partial += partials;

@@ -43,7 +43,8 @@ class Attention {
     };
 
     HeadPage* head_page(int page, int layer, int kv_head) const;
-    Scale quantize(int layer, int token, HeadKind kind, const float* head, std::byte* numbers) const;
+    Scale quantize(int layer, int token, HeadKind kind, const float* head,
+                   std::byte* numbers) const;
     void plan(int first_token, int tokens, int window);
     SpanPages pages_of(const Task& task, int span, int layer) const;
     void run(int index, int layer);

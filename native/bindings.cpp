@@ -90,10 +90,10 @@ Model read_model(const Weights& weights, const Shape& shape, int mlp_size, int v
     const auto within = [](long size, long most) { return size > 0 && size <= most; };
     bool valid = within(shape.hidden_size, kMostColumns) && within(mlp_size, kMostColumns) &&
                  within(long{shape.heads} * shape.head_size, kMostColumns) &&
-                 (shape.kv_bits == 8 || shape.kv_bits == 16) &&
-                 within(vocabulary, 1 << 24) && within(shape.head_size, kLargestHead) &&
-                 within(shape.kv_heads, 1 << 10) && shape.heads % shape.kv_heads == 0 &&
-                 within(shape.group(), kMostQueries) && !layers.empty();
+                 (shape.kv_bits == 8 || shape.kv_bits == 16) && within(vocabulary, 1 << 24) &&
+                 within(shape.head_size, kLargestHead) && within(shape.kv_heads, 1 << 10) &&
+                 shape.heads % shape.kv_heads == 0 && within(shape.group(), kMostQueries) &&
+                 !layers.empty();
     for (const Rotary& rotary : rotaries)
         valid &= 2 * std::ssize(rotary.frequencies) <= shape.head_size;
     for (const auto& [rotary, window] : layers)
@@ -251,8 +251,8 @@ void bind_transformer(nb::module_& module) {
                 }
                 new (self) Transformer(
                     read_model({arrays, formats}, shape, mlp_size, vocabulary, rotaries, layers),
-                    std::as_writable_bytes(std::span(kv_pool.data(), kv_pool.size())),
-                    kernels, pool);
+                    std::as_writable_bytes(std::span(kv_pool.data(), kv_pool.size())), kernels,
+                    pool);
             },
             "arrays"_a, "kv_pool"_a.noconvert(), "pool"_a, "formats"_a, "shape"_a, "mlp_size"_a,
             "vocabulary"_a, "rotaries"_a, "layers"_a, "instruction_set"_a, nb::keep_alive<1, 2>(),

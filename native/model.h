@@ -67,7 +67,8 @@ struct Segment {
     std::vector<int> tokens;
     std::vector<int> pages;  // of the whole sequence so far
     int outputs;             // how many of its last tokens need logits
-    // If it goes on from a pause: the layers that it has passed, and [token][hidden_size] after them.
+    // If it goes on from a pause: the layers that it has passed, and [token][hidden_size] after
+    // them.
     int layers_done = 0;
     const float* residuals = nullptr;
 

@@ -48,8 +48,8 @@ void pack_row(const Group& original, int row, Q8Tile& tile) {
     const Group weights = transformed(original);
     const float longest =
         std::max(length(&weights[0], kChainSize), length(&weights[kChainSize], kChainSize));
-    tile.scales[row] = to_bfloat16_up(
-        std::max({kSmallestScale, peak_of(weights) / kLargestByte, longest / kChainLengthUnrounded}));
+    tile.scales[row] = to_bfloat16_up(std::max(
+        {kSmallestScale, peak_of(weights) / kLargestByte, longest / kChainLengthUnrounded}));
     round_to_bytes(weights, from_bfloat16(tile.scales[row]), row, tile);
 }
 
@@ -181,7 +181,8 @@ void pack(Format format, const float* weights, int rows, int columns, void* tile
         for (int row = panel * kPanelRows; row < (panel + 1) * kPanelRows; ++row) {
             std::fill(groups.begin(), groups.end(), Group{});
             if (row < rows) {
-                std::memcpy(groups.data(), weights + size_t(row) * columns, columns * sizeof(float));
+                std::memcpy(groups.data(), weights + size_t(row) * columns,
+                            columns * sizeof(float));
             }
             pack_one(groups, row % kPanelRows,
                      static_cast<std::byte*>(tiles) + panel * panel_bytes(format, groups.size()));

@@ -20,7 +20,8 @@ class Projector {
     Projector(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
 
     // For `matrix`, and any other with the same balance. input_of(token, scratch) gives a token's
-    // values, padded with zeros to whole groups. It runs in parallel, and may put them in `scratch`.
+    // values, padded with zeros to whole groups. It runs in parallel, and may put them in
+    // `scratch`.
     template <class InputOf>
     void encode(const Matrix& matrix, int tokens, const InputOf& input_of) {
         make_room(matrix, tokens);
@@ -29,7 +30,8 @@ class Projector {
             float* scratch = scratch_row(width);
             std::fill(scratch + matrix.columns, scratch + width, 0.0f);
             const float* values = input_of(token, scratch);
-            for (int i = 0; matrix.energy && i < width; ++i) matrix.energy[i] += values[i] * values[i];
+            for (int i = 0; matrix.energy && i < width; ++i)
+                matrix.energy[i] += values[i] * values[i];
             kernels_.encode(matrix.format, values, matrix.balance, matrix.groups(), scratch,
                             block(token / block_tokens_), token % block_tokens_);
         };

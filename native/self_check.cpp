@@ -36,11 +36,11 @@ ToyModel::ToyModel(Format format, int kv_bits) {
     model.shape = {hidden, 4, 2, head, 1.5f, 1e-5f, 0.3f, Activation::kGeluTanh, kv_bits};
     model.rotaries = {{{1, 0.1f, 0.01f, 0.001f}, 1.1f}};
     for (int window : {20, 1 << 30}) {
-        Layer& layer = model.layers.emplace_back(Layer{
-            gains(hidden), matrix(format, 6 * head, hidden), matrix(format, 2 * head, hidden),
-            gains(head), gains(head), 0, window, matrix(format, hidden, 4 * head),
-            window == 20 ? gains(hidden) : nullptr, gains(hidden), matrix(format, 2 * mlp, hidden),
-            matrix(format, hidden, mlp), nullptr});
+        Layer& layer = model.layers.emplace_back(
+            Layer{gains(hidden), matrix(format, 6 * head, hidden), matrix(format, 2 * head, hidden),
+                  gains(head), gains(head), 0, window, matrix(format, hidden, 4 * head),
+                  window == 20 ? gains(hidden) : nullptr, gains(hidden),
+                  matrix(format, 2 * mlp, hidden), matrix(format, hidden, mlp), nullptr});
         layer.value.balance = layer.query_key.balance;
     }
     model.final_norm = gains(hidden);

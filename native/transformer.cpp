@@ -175,7 +175,8 @@ void Transformer::keep_outputs() {
 
 std::vector<Sample> Transformer::sample_outputs(const Step& step) {
     std::vector<int> first_draws = {0}, draw_of_row;  // draws are in the step's own order
-    for (const Segment& each : step.segments) first_draws.push_back(first_draws.back() + each.outputs);
+    for (const Segment& each : step.segments)
+        first_draws.push_back(first_draws.back() + each.outputs);
     for (const Segment* segment : segments_) {
         const int first = first_draws[segment - step.segments.data()];
         for (int i = 0; i < segment->outputs; ++i) draw_of_row.push_back(first + i);

@@ -48,7 +48,8 @@ class PagePrefetch {
     FIRSTWORD_INLINE void fetch_share() {
         for (int bytes = share_ * kLineBytes; bytes > 0 && page_ < span_.end;) {
             const int end = smaller(page_bytes_, offset_ + bytes);
-            for (int at = offset_; at < end; at += kLineBytes) prefetch_to_l2(span_.pages[page_], at);
+            for (int at = offset_; at < end; at += kLineBytes)
+                prefetch_to_l2(span_.pages[page_], at);
             bytes -= end - offset_;
             page_ += end == page_bytes_;
             offset_ = end == page_bytes_ ? 0 : end;
@@ -94,8 +95,8 @@ FIRSTWORD_KERNEL void score(const SpanAttention& attention, QueryTile<Number>& t
                 return load<Ints>(numbers + (base + word * n) * kPageTokens +
                                   v % kPanelVectors * kLanes * n);
             };
-            add_products<16 / n>(sums, keys,
-                                 [&](size_t word, int q) { return tile.queries[q] + base + word * n; });
+            add_products<16 / n>(
+                sums, keys, [&](size_t word, int q) { return tile.queries[q] + base + word * n; });
         } while ((base += 16) < attention.head.width);
         Floats scales[kTileVectors];
         FOR_EACH_VECTOR(v) {
@@ -133,7 +134,8 @@ FIRSTWORD_INLINE float find_largest(const Query& query, float* scores) {
     for (int block = begin; block < end; ++block) {
         FIRSTWORD_UNROLL
         for (int i = 0; i < kBlockVectors; ++i) {
-            tops[i % 2] = larger(tops[i % 2], load<Floats>(scores + block * kBlockTokens + i * kLanes));
+            tops[i % 2] =
+                larger(tops[i % 2], load<Floats>(scores + block * kBlockTokens + i * kLanes));
         }
     }
     return __builtin_ceilf(largest_lane(larger(tops[0], tops[1])) * query.scale.scale);
@@ -151,8 +153,9 @@ FIRSTWORD_INLINE Floats largest_of_each(const Floats (&x)[4]) {
     return all;
 }
 
-// scores = 2^(score - largest) * value_scale, and peaks = the largest in each block. Returns `total`.
-// A masked key weighs 2^kLeastExponent, which changes no sum and rounds to a weight of zero.
+// scores = 2^(score - largest) * value_scale, and peaks = the largest in each block. Returns
+// `total`. A masked key weighs 2^kLeastExponent, which changes no sum and rounds to a weight of
+// zero.
 template <bool kRough>
 FIRSTWORD_INLINE float exponentiate(const Query& query, float largest, const float* value_scales,
                                     float* scores, float (&peaks)[kSpanBlocks]) {
@@ -197,7 +200,8 @@ FIRSTWORD_KERNEL void softmax(const Query* queries, int count, QueryTile<Number>
     for (int q = 0; q < count; ++q) {
         const auto [begin, end] = blocks_seen(queries[q]);
         for (int block = begin; block < end; ++block) {
-            const float scale = tile.weight_scales[q][block] *= 1 / Arithmetic<Number>::kLargestWeight;
+            const float scale = tile.weight_scales[q][block] *=
+                1 / Arithmetic<Number>::kLargestWeight;
             FIRSTWORD_UNROLL
             for (int i = 0; i < kBlockVectors; ++i) {
                 const int key = block * kBlockTokens + i * kLanes;
@@ -217,12 +221,14 @@ FIRSTWORD_KERNEL void mix(const SpanAttention& attention, QueryTile<Number>& til
     for (int first = 0; first < width; first += kTilePanels * 16) {
         int starts[kTilePanels];
         for (int i = 0; i < kTilePanels; ++i) {
-            starts[i] = HeadPage::value_index<Number>(width, 0, smaller(first + 16 * i, width - 16));
+            starts[i] =
+                HeadPage::value_index<Number>(width, 0, smaller(first + 16 * i, width - 16));
         }
         FOR_EACH_SUM(q, kQueries, v) store(tile.mixes[q] + first + v * kLanes, Floats{});
         for (int page = tile.begin; page < tile.end;) {
             next.fetch_share();
-            const int block = page / kBlockPages, end = smaller(tile.end, (block + 1) * kBlockPages);
+            const int block = page / kBlockPages,
+                      end = smaller(tile.end, (block + 1) * kBlockPages);
             typename Arithmetic<Number>::Mixes sums[kQueries][kTileVectors];
             FOR_EACH_SUM(q, kQueries, v) sums[q][v].start();
             do {

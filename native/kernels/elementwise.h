@@ -21,7 +21,8 @@ FIRSTWORD_INLINE Words round_product(Floats x, float factor) {
 }
 
 // 2^(n + fraction), where n is the whole number in the low bits of `rounded`: a polynomial for the
-// fraction, with n added to its exponent. It is good to 3 parts in a million, or roughly to 2 in 1,000.
+// fraction, with n added to its exponent. It is good to 3 parts in a million, or roughly to 2 in
+// 1,000.
 template <bool kRough = false>
 FIRSTWORD_INLINE Floats power_of_two(Floats rounded, Floats fraction) {
     Floats power;
@@ -76,7 +77,7 @@ inline float largest(const float* values, int count) {
 }
 
 inline float mass_above(const float* values, int count, float floor, float top,
-                 float inverse_temperature) {
+                        float inverse_temperature) {
     Floats masses{};
     for (int i = 0; i < count; i += kLanes) {
         const auto x = load<Floats>(values + i);

@@ -60,8 +60,9 @@ FIRSTWORD_INLINE void add_group(const Tiles<F32Tile>& tiles, const F32Group* inp
     for (int column = 0; column < kGroupSize; ++column) {
         FOR_EACH_SUM(token, kTokens, v) {
             const float* weights = tiles[v / kPanelVectors]->weights[column];
-            partial[token][v] = multiply_add(load<Floats>(weights + v % kPanelVectors * kLanes),
-                                             splat(inputs[token].values[column]), partial[token][v]);
+            partial[token][v] =
+                multiply_add(load<Floats>(weights + v % kPanelVectors * kLanes),
+                             splat(inputs[token].values[column]), partial[token][v]);
         }
     }
     FOR_EACH_SUM(token, kTokens, v) {
@@ -123,12 +124,13 @@ void multiply_groups(const Product& product) {
         std::memset(sums, 0, count * sizeof *sums);
         for (int panel = 0; panel < product.panels; panel += kTilePanels) {
             float* own_sums = &sums[0][0] + panel * kPanelRows;
-            if constexpr (std::is_same_v<Group, ByteGroup>) if (product.tokens <= kTileTokens) {
-                with_size<kTileTokens>(count, [&]<int kTokens>() {
-                    add_only_pass<kTokens, Tile, Group>(product, panel, own_sums);
-                });
-                continue;
-            }
+            if constexpr (std::is_same_v<Group, ByteGroup>)
+                if (product.tokens <= kTileTokens) {
+                    with_size<kTileTokens>(count, [&]<int kTokens>() {
+                        add_only_pass<kTokens, Tile, Group>(product, panel, own_sums);
+                    });
+                    continue;
+                }
             for (int group = 0; group < product.groups; ++group) {
                 Tiles<Tile> tiles;
                 for (int i = 0; i < kTilePanels; ++i) tiles[i] = panels.tiles[panel + i] + group;

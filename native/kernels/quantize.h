@@ -118,7 +118,8 @@ FIRSTWORD_INLINE void encode_row(const float* values, const float* balance, int 
 
 void encode(Format format, const float* values, const float* balance, int groups, float* scratch,
             const Inputs& inputs, int token) {
-    if (format == Format::kQ8Rows) return encode_row(values, balance, groups, scratch, inputs, token);
+    if (format == Format::kQ8Rows)
+        return encode_row(values, balance, groups, scratch, inputs, token);
     for (int group = 0, first = 0; group < groups; ++group, first += kGroupSize) {
         if (format == Format::kF32) {
             std::memcpy(inputs.at<F32Group>(group, token), values + first, sizeof(F32Group));

@@ -159,10 +159,10 @@ Scale quantize_head(HeadFormat head, HeadKind kind, float* values, std::byte* nu
     rotate_head(head, values);
     const bool bytes = head.number_bytes == 1;
     const float peak = peak_of(values, head.width);
-    const float wanted = bytes                      ? peak / kLargestByte
-                         : kind == HeadKind::kValue ? peak / kLargestShortValue
-                                                    : std::sqrt(sum_squares(values, head.width)) /
-                                                          kKeyLength;
+    const float wanted = bytes ? peak / kLargestByte
+                         : kind == HeadKind::kValue
+                             ? peak / kLargestShortValue
+                             : std::sqrt(sum_squares(values, head.width)) / kKeyLength;
     Scale scale = {std::max(kSmallestScale, wanted), 0};
     for (int i = 0; i < head.width; ++i) {
         const int number = nearest(values[i] / scale.scale);
@@ -180,7 +180,8 @@ void merge(Partial& into, const Partial& next, int width) {
         into.largest = next.largest;
     }
     const float top = std::max(into.largest, next.largest);
-    const float old_share = std::exp2(into.largest - top), new_share = std::exp2(next.largest - top);
+    const float old_share = std::exp2(into.largest - top),
+                new_share = std::exp2(next.largest - top);
     for (int i = 0; i < width; ++i) into.mix[i] = into.mix[i] * old_share + next.mix[i] * new_share;
     into = {top, into.total * old_share + next.total * new_share, into.mix};
 }

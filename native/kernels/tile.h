@@ -36,8 +36,7 @@ FIRSTWORD_INLINE void with_size(int size, const Body& body) {
 template <int kWords, class Sums, int kRows, class Lanes, class WordOf>
 FIRSTWORD_INLINE void add_products(Sums (&sums)[kRows][kTileVectors], Lanes lanes, WordOf word_of) {
     constexpr int kAtOnce = kRows <= 6 ? 4 : 2;
-    _Pragma("GCC unroll 1")
-    for (size_t first = 0; first != kWords; first += kAtOnce) {
+    _Pragma("GCC unroll 1") for (size_t first = 0; first != kWords; first += kAtOnce) {
         FIRSTWORD_UNROLL
         for (size_t word = 0; word < kAtOnce; ++word) {
             Ints vectors[kTileVectors];

@@ -1,9 +1,7 @@
 // AMX: Xeons since Sapphire Rapids. Its tiles multiply kQ8Rows, and AVX-512 does all the rest.
-#include "simd/avx512.h"
-
-#include "simd/with_vnni.h"
-
 #include "kernels/multiply_rows.h"
+#include "simd/avx512.h"
+#include "simd/with_vnni.h"
 
 namespace firstword {
 

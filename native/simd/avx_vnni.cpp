@@ -1,6 +1,5 @@
 // AVX-VNNI: Intel's laptops and desktops since Alder Lake.
 #include "simd/avx2.h"
-
 #include "simd/with_vnni.h"
 
 namespace firstword {

@@ -26,9 +26,7 @@ struct ShortSums {
     Ints sums;
 
     FIRSTWORD_INLINE void start() { sums = Ints{}; }
-    FIRSTWORD_INLINE void add(Ints a, Ints b) {
-        FIRSTWORD_VNNI(dpwssd, sums, a, b);
-    }
+    FIRSTWORD_INLINE void add(Ints a, Ints b) { FIRSTWORD_VNNI(dpwssd, sums, a, b); }
     FIRSTWORD_INLINE Ints total() const { return sums; }
 };
 

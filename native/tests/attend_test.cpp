@@ -58,7 +58,8 @@ struct Span {
             float total = 0, *mix = &mixes[q * width];
             for (int key = queries[q].begin; key < queries[q].end; ++key) {
                 float score = 0;
-                for (int i = 0; i < width; ++i) score += asked[q * width + i] * keys[key * width + i];
+                for (int i = 0; i < width; ++i)
+                    score += asked[q * width + i] * keys[key * width + i];
                 const float weight = std::exp2(score * score_scale);
                 total += weight;
                 for (int i = 0; i < width; ++i) mix[i] += weight * values[key * width + i];

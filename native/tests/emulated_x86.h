@@ -73,8 +73,11 @@ struct TileRegisters {
 }  // namespace
 }  // namespace emulated
 
+// Debian 12's SIMDe lacks the first, and gives the second's alias the wrong arguments.
 #undef _mm512_cvtepi32_epi8
-#define _mm512_cvtepi32_epi8 emulated::low_bytes  // older versions of SIMDe lack it
+#undef _mm512_madd_epi16
+#define _mm512_cvtepi32_epi8 emulated::low_bytes
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 
 #undef _tile_zero
 #undef _tile_loadd

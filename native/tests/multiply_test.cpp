@@ -79,7 +79,8 @@ TEST(products_are_close_to_the_true_ones) {
     const auto weights = gaussian(random, kProductRows * columns);
     const auto inputs = gaussian(random, tokens * columns);
     for_each_kernels_and_format([&](const Kernels& kernels, Format format) {
-        const auto sums = product(kernels, kernels, {format, kProductRows, columns, weights, inputs});
+        const auto sums =
+            product(kernels, kernels, {format, kProductRows, columns, weights, inputs});
         double squares = 0;
         for (int i = 0; i < tokens * kProductRows; ++i) {
             double truth = 0;
@@ -117,7 +118,8 @@ TEST(the_longest_row_does_not_overflow) {
     std::vector<float> row(kMostColumns);  // every byte is 127 after the Hadamard transform
     for (int i = 0; i < kMostColumns; i += kGroupSize) row[i] = 1;
     Case given = {Format::kQ8Rows, kPanelRows, kMostColumns, {}, {}};
-    for (int i = 0; i < kPanelRows; ++i) given.weights.insert(given.weights.end(), row.begin(), row.end());
+    for (int i = 0; i < kPanelRows; ++i)
+        given.weights.insert(given.weights.end(), row.begin(), row.end());
     given.inputs.assign(given.weights.begin(), given.weights.begin() + 6 * kMostColumns);
     for (const Kernels* kernels : available_kernels()) {
         if (kernels->q8_format != given.format) continue;
@@ -155,10 +157,12 @@ TEST(a_token_gets_the_same_sums_in_any_batch) {
     const auto weights = gaussian(random, kProductRows * columns);
     const auto inputs = gaussian(random, most * columns);
     for_each_kernels_and_format([&](const Kernels& kernels, Format format) {
-        const auto all = product(kernels, kernels, {format, kProductRows, columns, weights, inputs});
+        const auto all =
+            product(kernels, kernels, {format, kProductRows, columns, weights, inputs});
         for (int tokens = 1; tokens < most; tokens += tokens < 25 ? 1 : 8) {
             const std::vector<float> last(inputs.end() - tokens * columns, inputs.end());
-            const auto some = product(kernels, kernels, {format, kProductRows, columns, weights, last});
+            const auto some =
+                product(kernels, kernels, {format, kProductRows, columns, weights, last});
             CHECK(std::equal(some.rbegin(), some.rend(), all.rbegin()));
         }
     });
@@ -173,7 +177,8 @@ TEST(encoding_matches_the_reference) {
             if (format == Format::kF32) return;
             const Encoded found(kernels, format, values, columns, balance);
             const Encoded expected(kReferenceKernels, format, values, columns, balance);
-            const auto check = [](const auto& own, const auto& truth, float scale, float true_scale) {
+            const auto check = [](const auto& own, const auto& truth, float scale,
+                                  float true_scale) {
                 CHECK_NEAR(scale, true_scale, 1e-5f * true_scale);
                 for (int i = 0; i < kGroupSize; ++i) {
                     CHECK_NEAR(own.quads[i / 4][i % 4], truth.quads[i / 4][i % 4], 1);

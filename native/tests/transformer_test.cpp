@@ -67,7 +67,8 @@ TEST(a_paused_step_goes_on_in_pieces_beside_others_to_the_same_logits) {
 
         const auto piece = [&](int start, int end) {
             const std::vector<int> tokens(whole.tokens.begin() + start, whole.tokens.begin() + end);
-            return Segment{start, tokens, whole.pages, end == kPromptTokens, 1, &residuals[start * size]};
+            return Segment{
+                start, tokens, whole.pages, end == kPromptTokens, 1, &residuals[start * size]};
         };
         const Segment first = piece(0, cut), rest[] = {piece(cut, kPromptTokens), {0, {3}, {0}, 1}};
         runner.transformer.run({{&first, 1}, {}});
@@ -83,7 +84,8 @@ TEST(every_instruction_set_agrees_with_the_reference_on_a_whole_model) {
         const ToyModel toy(format, floats ? 16 : 8);
         const auto expected = prefill(toy.model, kReferenceKernels, 1, 64, false);
         const auto found = prefill(toy.model, kernels, 2, 64, false);
-        for (int i = 0; i < kVocabulary; ++i) CHECK_NEAR(found[i], expected[i], floats ? 2e-3f : 0.1f);
+        for (int i = 0; i < kVocabulary; ++i)
+            CHECK_NEAR(found[i], expected[i], floats ? 2e-3f : 0.1f);
     });
 }
 

@@ -46,7 +46,18 @@ def test_quantized_weights_stay_close_to_transformers(model, tokens, reference, 
     assert mean_kl(reference, model.logits(model.backend(precision), tokens)) < bound
 
 
-@pytest.mark.parametrize("instruction_set", _native.instruction_sets()[1:])
-def test_the_fallbacks_run_the_same_packed_weights(model, tokens, reference, instruction_set):
-    logits = model.logits(model.backend(instruction_set=instruction_set), tokens[:24])
-    assert mean_kl(reference[:24], logits) < 0.006
+def test_eight_bit_kv_is_the_default_and_costs_little(model, tokens, reference):
+    usual, fine = model.backend(), model.backend(kv_precision="q16")
+    assert "q8 KV" in usual.description
+    assert usual.page_bytes < 0.52 * fine.page_bytes
+    assert usual.fingerprint != fine.fingerprint
+    coarse_kl, fine_kl = (mean_kl(reference, model.logits(b, tokens)) for b in (usual, fine))
+    assert coarse_kl < fine_kl + 0.001
+
+
+@pytest.mark.parametrize("instruction_set", _native.instruction_sets()[1:-1])
+def test_lower_instruction_sets_run_it_too(model, tokens, reference, instruction_set, monkeypatch):
+    monkeypatch.setenv("FIRSTWORD_KERNELS", instruction_set)
+    backend = model.backend()
+    assert f" {instruction_set} kernels" in backend.description
+    assert mean_kl(reference[:24], model.logits(backend, tokens[:24])) < 0.006
