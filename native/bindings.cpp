@@ -45,6 +45,9 @@ struct Weights {
         const Format format = formats.at(name);
         const int inputs = round_up(columns, kGroupSize);
         const bool floats = format == Format::kF32;
+        if (format == Format::kQ8Rows && columns > kMostColumns) {
+            throw std::invalid_argument(name + " has too many columns for its format");
+        }
         return {format,
                 rows,
                 columns,
@@ -88,12 +91,11 @@ Model read_model(const Weights& weights, const Shape& shape, int mlp_size, int v
                  const std::vector<Rotary>& rotaries,
                  const std::vector<std::pair<int, int>>& layers) {
     const auto within = [](long size, long most) { return size > 0 && size <= most; };
-    bool valid = within(shape.hidden_size, kMostColumns) && within(mlp_size, kMostColumns) &&
-                 within(long{shape.heads} * shape.head_size, kMostColumns) &&
-                 (shape.kv_bits == 8 || shape.kv_bits == 16) && within(vocabulary, 1 << 24) &&
-                 within(shape.head_size, kLargestHead) && within(shape.kv_heads, 1 << 10) &&
-                 shape.heads % shape.kv_heads == 0 && within(shape.group(), kMostQueries) &&
-                 !layers.empty();
+    bool valid = within(shape.hidden_size, 1 << 20) && within(mlp_size, 1 << 20) &&
+                 within(vocabulary, 1 << 24) && within(shape.head_size, kLargestHead) &&
+                 within(shape.kv_heads, 1 << 10) && shape.heads % shape.kv_heads == 0 &&
+                 within(shape.group(), kMostQueries) && !layers.empty() &&
+                 (shape.kv_bits == 8 || shape.kv_bits == 16);
     for (const Rotary& rotary : rotaries)
         valid &= 2 * std::ssize(rotary.frequencies) <= shape.head_size;
     for (const auto& [rotary, window] : layers)
@@ -210,6 +212,7 @@ void bind_records(nb::module_& module) {
 
 void bind_packing(nb::module_& module) {
     module.attr("PANEL_ROWS") = kPanelRows;
+    module.attr("MOST_ROW_COLUMNS") = kMostColumns;
     module.attr("GROUP_SIZE") = kGroupSize;
     module.def("packed_bytes", packed_bytes);
     module.def("pack", [](Format format, Array<const float> weights, Array<uint8_t> tiles,

@@ -28,6 +28,20 @@ std::vector<float> toy_logits(const Model& model, const Kernels& kernels) {
     return logits;
 }
 
+// Rounding alone moves a token's logits by up to 5% of their length, and a fault by about all of it.
+bool agree(const std::vector<float>& found, const std::vector<float>& expected) {
+    constexpr float kTolerance = 0.15f;
+    for (size_t first = 0; first < found.size(); first += ToyModel::kVocabulary) {
+        float errors = 0, squares = 0;
+        for (size_t i = first; i < first + ToyModel::kVocabulary; ++i) {
+            errors += (found[i] - expected[i]) * (found[i] - expected[i]);
+            squares += expected[i] * expected[i];
+        }
+        if (!(errors <= kTolerance * kTolerance * squares)) return false;
+    }
+    return true;
+}
+
 }  // namespace
 
 ToyModel::ToyModel(Format format, int kv_bits) {
@@ -67,16 +81,13 @@ Matrix ToyModel::matrix(Format format, int rows, int columns) {
             noise(rows, round_up(rows, kPanelRows), 0, 0.1f)};
 }
 
-// Rounding alone moves a logit by a few hundredths, and a fault by about its own size, which is 1.
 bool passes_self_check(const Kernels& kernels) {
-    constexpr float kTolerance = 0.2f;
     for (const auto& [format, kv_bits] :
          {std::pair{kernels.q8_format, 8}, {Format::kQ4, 8}, {Format::kF32, 16}}) {
         const ToyModel toy(format, kv_bits);
-        const auto found = toy_logits(toy.model, kernels);
-        const auto expected = toy_logits(toy.model, kReferenceKernels);
-        const auto near = [](float a, float b) { return std::abs(a - b) <= kTolerance; };
-        if (!std::equal(found.begin(), found.end(), expected.begin(), near)) return false;
+        if (!agree(toy_logits(toy.model, kernels), toy_logits(toy.model, kReferenceKernels))) {
+            return false;
+        }
     }
     return true;
 }

@@ -104,46 +104,52 @@ void add_group_to_all(const Tiles<Q4Tile>& tiles, const ByteGroup* inputs, int t
     add_group_to_all(ready, inputs, tokens, next, fetch_bytes, sums);
 }
 
-template <int kTokens, class Tile, class Group>
+// So few tokens that one pass over the weights serves them all.
+template <int kTokens, class Tile>
 FIRSTWORD_KERNEL void add_only_pass(const Product& product, int panel, float* sums) {
     const Panels<Tile> panels(product);
     for (int group = 0; group < product.groups; ++group) {
         Tiles<Tile> tiles;
         for (int i = 0; i < kTilePanels; ++i) tiles[i] = panels.tiles[panel + i] + group;
-        add_group<kTokens, true>(tiles, product.inputs.at<Group>(group, 0), sums);
+        add_group<kTokens, true>(tiles, product.inputs.at<ByteGroup>(group, 0), sums);
+    }
+}
+
+template <class Tile, class Group>
+void add_panels(const Product& product, int panel, int first, int count, WeightPrefetch& next,
+                float* sums) {
+    if constexpr (std::is_same_v<Group, ByteGroup>) {
+        if (product.tokens <= kTileTokens) {
+            return with_size<kTileTokens>(
+                count, [&]<int kTokens>() { add_only_pass<kTokens, Tile>(product, panel, sums); });
+        }
+    }
+    const Panels<Tile> panels(product);
+    const int share = divide_up(count, product.groups);  // of the outputs, to prefetch with a group
+    for (int group = 0; group < product.groups; ++group) {
+        Tiles<Tile> tiles;
+        for (int i = 0; i < kTilePanels; ++i) {
+            tiles[i] = panels.tiles[panel + i] + group;
+            FIRSTWORD_UNROLL
+            for (size_t at = 0; at < sizeof(Tile); at += kLineBytes) prefetch(tiles[i] + 1, at);
+        }
+        if (panel == 0) {
+            prefetch_outputs(product, first + group * share, smaller(share, count - group * share));
+        }
+        add_group_to_all(tiles, product.inputs.at<Group>(group, first), count, next,
+                         kTilePanels * sizeof(Tile), sums);
     }
 }
 
 template <class Tile, class Group>
 void multiply_groups(const Product& product) {
-    const Panels<Tile> panels(product);
     WeightPrefetch next(product, divide_up(product.tokens, kTileTokens));
     for (int first = 0; first < product.tokens; first += kTokensAtOnce) {
         alignas(64) ProductRow sums[kTokensAtOnce];
         const int count = smaller(kTokensAtOnce, product.tokens - first);
         std::memset(sums, 0, count * sizeof *sums);
         for (int panel = 0; panel < product.panels; panel += kTilePanels) {
-            float* own_sums = &sums[0][0] + panel * kPanelRows;
-            if constexpr (std::is_same_v<Group, ByteGroup>)
-                if (product.tokens <= kTileTokens) {
-                    with_size<kTileTokens>(count, [&]<int kTokens>() {
-                        add_only_pass<kTokens, Tile, Group>(product, panel, own_sums);
-                    });
-                    continue;
-                }
-            for (int group = 0; group < product.groups; ++group) {
-                Tiles<Tile> tiles;
-                for (int i = 0; i < kTilePanels; ++i) tiles[i] = panels.tiles[panel + i] + group;
-                for (const Tile* tile : tiles) {
-                    FIRSTWORD_UNROLL
-                    for (size_t at = 0; at < sizeof *tile; at += kLineBytes) prefetch(tile + 1, at);
-                }
-                const int share = divide_up(count, product.groups);
-                prefetch_outputs(product, first + group * share,
-                                 smaller(share, count - group * share));
-                add_group_to_all(tiles, product.inputs.at<Group>(group, first), count, next,
-                                 kTilePanels * sizeof(Tile), own_sums);
-            }
+            add_panels<Tile, Group>(product, panel, first, count, next, *sums + panel * kPanelRows);
         }
         write_products(product, sums, first, count);
     }

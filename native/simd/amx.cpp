@@ -1,7 +1,8 @@
 // AMX: Xeons since Sapphire Rapids. Its tiles multiply kQ8Rows, and AVX-512 does all the rest.
-#include "kernels/multiply_rows.h"
 #include "simd/avx512.h"
 #include "simd/with_vnni.h"
+
+#include "kernels/multiply_rows.h"
 
 namespace firstword {
 

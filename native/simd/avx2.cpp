@@ -1,6 +1,5 @@
 // AVX2 with FMA: Intel since Haswell, AMD since Zen.
 #include "simd/avx2.h"
-
 #include "simd/without_vnni.h"
 
 namespace firstword {

@@ -1,6 +1,7 @@
 // Arm's i8mm: Graviton 3 and Apple's M2 and later. It multiplies kQ8Rows, and NEON does the rest.
-#include "kernels/multiply_rows.h"
 #include "simd/neon.h"
+
+#include "kernels/multiply_rows.h"
 
 namespace firstword {
 

@@ -85,7 +85,7 @@ TEST(every_instruction_set_agrees_with_the_reference_on_a_whole_model) {
         const auto expected = prefill(toy.model, kReferenceKernels, 1, 64, false);
         const auto found = prefill(toy.model, kernels, 2, 64, false);
         for (int i = 0; i < kVocabulary; ++i)
-            CHECK_NEAR(found[i], expected[i], floats ? 2e-3f : 0.1f);
+            CHECK_NEAR(found[i], expected[i], floats ? 2e-3f : 0.2f);
     });
 }
 

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 PANEL_ROWS: int
 GROUP_SIZE: int
+MOST_ROW_COLUMNS: int
 PAGE_TOKENS: int
 
 class Format(Enum):

@@ -2,7 +2,13 @@
 
 from dataclasses import dataclass
 
-from firstword.serving.backends.cpu._native import PANEL_ROWS, Format, packed_bytes, q8_format
+from firstword.serving.backends.cpu._native import (
+    MOST_ROW_COLUMNS,
+    PANEL_ROWS,
+    Format,
+    packed_bytes,
+    q8_format,
+)
 from firstword.serving.backends.cpu.kernels import instruction_set
 from firstword.serving.models.architecture import Architecture
 from firstword.settings import Precision
@@ -27,8 +33,9 @@ def matrices(architecture: Architecture, precision: Precision, *, tied: bool) ->
         parts = parts or (name,)
         unit = PANEL_ROWS if interleaved else 1
         rows = sum(round_up(shapes[part][0], unit) for part in parts)
-        form = _format(name, precision, len(architecture.layers))
-        return Matrix(name, parts, rows, shapes[parts[0]][1], form, reads or name, interleaved)
+        columns = shapes[parts[0]][1]
+        form = _format(name, columns, precision, len(architecture.layers))
+        return Matrix(name, parts, rows, columns, form, reads or name, interleaved)
 
     found = []
     for layer in (f"layers.{index}." for index in range(len(architecture.layers))):
@@ -42,10 +49,12 @@ def matrices(architecture: Architecture, precision: Precision, *, tied: bool) ->
     return [*found, matrix("head")] if tied else [*found, matrix("head"), matrix("embedding")]
 
 
-def _format(name: str, precision: Precision, layers: int) -> Format:
+def _format(name: str, columns: int, precision: Precision, layers: int) -> Format:
     """In q4, the few matrices whose quantization hurts most keep 8 bits."""
+    if precision == "q8" and columns <= MOST_ROW_COLUMNS:
+        return q8_format(instruction_set())
     if precision != "q4":
-        return q8_format(instruction_set()) if precision == "q8" else Format.f32
+        return Format[precision]
     sensitive = ("embedding", "head", "value", *(f"layers.{i}.down" for i in (0, 1, layers - 1)))
     return Format.q8 if name.endswith(sensitive) else Format.q4
 
