@@ -28,7 +28,7 @@ std::vector<float> toy_logits(const Model& model, const Kernels& kernels) {
     return logits;
 }
 
-// Rounding alone moves a token's logits by up to 5% of their length, and a fault by about all of it.
+// Rounding moves a token's logits by up to 5% of their length, and a fault by about all of it.
 bool agree(const std::vector<float>& found, const std::vector<float>& expected) {
     constexpr float kTolerance = 0.15f;
     for (size_t first = 0; first < found.size(); first += ToyModel::kVocabulary) {

@@ -32,7 +32,7 @@ def test_a_prefix_outlives_a_restart_within_its_partition(engine, tmp_path, stor
 
 
 def test_a_prefix_outlives_eviction(engine, tmp_path, stored):
-    running = engine(cache_dir=tmp_path, cache_bytes=3 * 10**6)
+    running = engine(cache_dir=tmp_path, cache_bytes=15 * 10**5)
     for prompt in (PROMPT, PROMPT[::-1]):
         running.ask(prompt, 1)
     reply = running.ask(PROMPT, 4, **OPTIONS)

@@ -76,7 +76,7 @@ def test_min_tokens_holds_back_the_end(plain):
 
 
 def test_pinned_prompts_may_take_half_the_cache_at_most(engine):
-    runtime = engine(cache_bytes=4 * 10**6).runtime
+    runtime = engine(cache_bytes=2 * 10**6).runtime
     before = runtime.processor.context_tokens
     runtime.pin(Conversation([{"role": "system", "content": LONG[:40]}]))
     assert runtime.processor.context_tokens < before

@@ -3,6 +3,7 @@
 import pytest
 
 from firstword.serving.scheduling.sampling import Sampling
+from firstword.serving.scheduling.step import Paused
 
 PROMPT = "".join(
     f"Day {day}: the river rose by {day * 7 % 11} centimetres. " for day in range(1, 19)
@@ -34,13 +35,30 @@ def test_cached_in_part_or_whole(engine, expected):
 
 
 def test_in_a_crowd_and_preempted(engine, expected):
-    running = engine(cache_bytes=9 * 10**6)
+    running = engine(cache_bytes=46 * 10**5)
     crowd = [running.start(f"{n} green bottles", 110, ignore_eos=True).next() for n in range(3)]
     ours = running.start(PROMPT, LENGTH, **OPTIONS).finish()
     for other in crowd:
         other.finish()
     assert not ours.task.page_table.counts_as_reuse, "it was not preempted"
     assert ours.samples == expected
+
+
+def test_paused_between_layers_by_arrivals(engine, expected, monkeypatch):
+    running, others, pauses = engine(step_s=0.01), [], []
+    run = running.runtime.backend.run
+
+    def run_as_another_arrives(step):
+        if step.pausable and len(others) < 3:
+            others.append(running.start(f"{len(others)} green bottles", 2))
+        if isinstance(result := run(step), Paused):
+            pauses.append(result)
+        return result
+
+    monkeypatch.setattr(running.runtime.backend, "run", run_as_another_arrives)
+    assert running.ask(PROMPT, LENGTH, **OPTIONS).samples == expected
+    assert pauses
+    assert all(other.finish().samples for other in others)
 
 
 def test_another_seed_or_choice_gives_another_reply(plain, expected):

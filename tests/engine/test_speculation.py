@@ -82,7 +82,7 @@ def test_a_draft_model_drafts_within_a_grammar(self_drafting, plain, monkeypatch
 
 
 def test_a_draft_model_follows_shared_pages_and_preemption(self_drafting, plain):
-    running = self_drafting(cache_bytes=8 * 10**6)
+    running = self_drafting(cache_bytes=4 * 10**6)
     prompts = [f"{COUNTING}. {OPEN_ENDED} of {name}" for name in ("Skye", "Malta", "Crete")]
     replies = [
         p.finish()
