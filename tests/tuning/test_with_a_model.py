@@ -27,7 +27,6 @@ def run(*words):
 def brief(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(calibration, "_TIMING_S", 0)
-    monkeypatch.setattr(machines, "_TIMING_S", 0)
     monkeypatch.setattr(host, "_CONVERSATION_REQUESTS", 2)
     monkeypatch.setattr(host, "_LONG_PROMPT_TOKENS", 100)
     monkeypatch.setattr(tuners, "_WINDOW_REQUESTS", 6)
