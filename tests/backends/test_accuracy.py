@@ -43,7 +43,8 @@ def test_f32_gives_the_logits_of_transformers(model, tokens, reference):
 
 @pytest.mark.parametrize(("precision", "bound"), [("q8", 0.004), ("q4", 0.08)])
 def test_quantized_weights_stay_close_to_transformers(model, tokens, reference, precision, bound):
-    assert mean_kl(reference, model.logits(model.backend(precision), tokens)) < bound
+    backend = model.backend(precision, kv_precision="q16")  # The next test adds 8-bit KV.
+    assert mean_kl(reference, model.logits(backend, tokens)) < bound
 
 
 def test_eight_bit_kv_is_the_default_and_costs_little(model, tokens, reference):
