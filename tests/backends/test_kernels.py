@@ -18,6 +18,7 @@ from firstword.serving.backends.cpu.store import load_packed
 from firstword.serving.models.architecture import Layer, Rotary
 from firstword.serving.scheduling.step import Paused, Segment, Step
 from firstword.settings import Settings
+from firstword.tools.simulator import calibration
 from tests.backends.toys import SCORE, TOY, some_tokens
 
 TOKENS = some_tokens(90)
@@ -49,6 +50,14 @@ def test_the_environment_picks_a_lower_instruction_set(cpu_with):
     assert cpu_with(["amx", "avx2"], variable="plain") == "plain"
     with pytest.raises(FirstwordError, match="KERNELS is 'amx', and this CPU has avx2, plain"):
         cpu_with(["avx2"], variable="amx")
+
+
+def test_the_simulator_keeps_a_speed_for_each_instruction_set(cpu_with):
+    def key(variable):
+        cpu_with(["amx", "avx2"], variable=variable)
+        return calibration._key(Settings(), None)
+
+    assert key("") == key("amx") != key("avx2")
 
 
 def packed_toy(folder, model=TOY, precision="q8", key_bias=0.0):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from firstword import machine
 from firstword.records.codec import decode
+from firstword.serving.backends.cpu.kernels import instruction_set
 from firstword.serving.engine.runtime import Runtime
 from firstword.serving.scheduling.cost import StepShape
 from firstword.settings import LIVE_FIELDS, Settings
@@ -77,6 +78,6 @@ def _key(settings: Settings, like: Speed | None) -> str:
     facts = (
         (_METHOD_VERSION, version("firstword"), settings, like),
         (local.resolve(), local.stat().st_mtime_ns) if local.exists() else None,
-        (platform.node(), platform.machine(), machine.usable_cores()),
+        (platform.node(), platform.machine(), machine.usable_cores(), instruction_set()),
     )
     return hashlib.sha256(repr(facts).encode(errors="replace")).hexdigest()[:32]

@@ -4,6 +4,7 @@ Most do. A model whose keys share a large bias may not, as that takes up most of
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,8 +17,7 @@ from firstword.serving.scheduling.sampling import Sampling
 from firstword.serving.scheduling.step import Draw, Segment, Step
 from firstword.settings import KvPrecision, Precision
 
-# The two runs also round their other activations differently, which alone gives up to about 0.003.
-_MOST_DIVERGENCE = 0.006
+_MOST_DIVERGENCE = 0.003
 _CHUNK_TOKENS = 64
 
 
@@ -28,11 +28,16 @@ def measure_kv_divergence(
     prompt: Sequence[int],
     threads: int,
 ) -> float:
-    """The mean KL divergence of the next tokens with 8-bit KV from those with 16-bit KV."""
+    """The mean KL divergence that 8-bit KV adds to the next tokens, against 16-bit KV.
 
-    def logprobs(kv_precision: KvPrecision) -> Iterator[Floats]:
+    Any change at all makes later activations round differently, and that noise is often larger than
+    the loss. So a 16-bit run with a harmless nudge measures the noise, which is then taken off.
+    """
+
+    def logprobs(kv_precision: KvPrecision, nudge: float = 1.0) -> Iterator[Floats]:
         pages = len(prompt) // PAGE_TOKENS + 1
-        backend = CpuBackend(architecture, packed, precision, pages, threads, kv_precision)
+        model = replace(architecture, attention_scale=architecture.attention_scale * nudge)
+        backend = CpuBackend(model, packed, precision, pages, threads, kv_precision)
         for start in range(0, len(prompt), _CHUNK_TOKENS):
             tokens = prompt[start : start + _CHUNK_TOKENS]
             logits = np.empty((len(tokens), architecture.vocabulary_size), np.float32)
@@ -41,8 +46,8 @@ def measure_kv_divergence(
             logits -= logits.max(axis=1, keepdims=True)
             yield logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
 
-    pairs = zip(logprobs("q16"), logprobs("q8"), strict=True)
-    total = sum(float(np.sum(np.exp(fine) * (fine - coarse))) for fine, coarse in pairs)
+    runs = zip(logprobs("q16"), logprobs("q16", nudge=0.999), logprobs("q8"), strict=True)
+    total = sum(float(np.sum(np.exp(fine) * (nudged - coarse))) for fine, nudged, coarse in runs)
     return total / max(1, len(prompt))
 
 
