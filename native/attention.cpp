@@ -16,6 +16,10 @@ void apply_rope(float* __restrict low, float* __restrict high, const float* cosi
     }
 }
 
+void prefetch(const float* values, int count) {
+    for (int i = 0; i < count; i += 16) __builtin_prefetch(values + i);
+}
+
 }  // namespace
 
 HeadPage* Attention::head_page(int page, int layer, int kv_head) const {
@@ -95,9 +99,13 @@ void Attention::store(int layer, int tokens, const Rows<float>& query_keys,
     };
     // The tokens of a page share its cache lines, so a task takes a page's worth of them.
     pool_.for_each(divide_up(tokens, kPageTokens) * shape_.kv_heads, [&](int task) {
-        const int first = task / shape_.kv_heads * kPageTokens;
+        const int first = task / shape_.kv_heads * kPageTokens, kv_head = task % shape_.kv_heads;
         for (int token = first; token < std::min(tokens, first + kPageTokens); ++token) {
-            store_head(token, task % shape_.kv_heads);
+            const int next = std::min(token + 1, tokens - 1);  // too far off for the hardware
+            prefetch(query_keys[next] + kv_head * group * size, group * size);
+            prefetch(query_keys[next] + (shape_.heads + kv_head) * size, size);
+            prefetch(values[next] + kv_head * size, size);
+            store_head(token, kv_head);
         }
     });
 }

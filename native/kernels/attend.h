@@ -275,7 +275,10 @@ void load_queries(const SpanAttention& attention, int first, int count, QueryTil
     int begin = kSpanTokens, end = 0;
     for (int q = 0; q < count; ++q) {
         const Query& query = attention.queries[first + q];
-        std::memcpy(tile.queries[q], query.numbers, attention.head.bytes());
+        for (int i = 0; i < attention.head.width; i += 16) {  // a fixed size is copied inline
+            std::memcpy(tile.queries[q] + i, query.numbers + i * sizeof(Number),
+                        16 * sizeof(Number));
+        }
         tile.sum_starts[q] = query.scale.sum_start;
         if (query.begin >= query.end) continue;
         begin = smaller(begin, query.begin);
