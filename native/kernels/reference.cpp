@@ -165,10 +165,10 @@ Scale quantize_head(HeadFormat head, HeadKind kind, float* values, std::byte* nu
                              : std::sqrt(sum_squares(values, head.width)) / kKeyLength;
     Scale scale = {std::max(kSmallestScale, wanted), 0};
     for (int i = 0; i < head.width; ++i) {
-        const int number = nearest(values[i] / scale.scale);
+        const auto number = int16_t(nearest(values[i] / scale.scale));
         scale.sum_start -= kWeightOffset * number;
         if (bytes) numbers[i] = std::byte(number + (kind == HeadKind::kKey ? kWeightOffset : 0));
-        if (!bytes) reinterpret_cast<int16_t*>(numbers)[i] = int16_t(number);
+        if (!bytes) reinterpret_cast<int16_t*>(numbers)[i] = number;
     }
     return scale;
 }

@@ -89,6 +89,26 @@ TEST(every_instruction_set_agrees_with_the_reference_on_a_whole_model) {
     });
 }
 
+// Damaged weights can give such numbers. `make sanitize` also checks that no integer overflows.
+TEST(activations_that_are_not_finite_leave_the_rest_of_the_batch_alone) {
+    for_each_kernels_and_format([](const Kernels& kernels, Format format) {
+        const ToyModel toy(format, format == Format::kF32 ? 16 : 8);
+        const Segment sound = {0, {3, 1, 4}, {0}, 1};
+        const std::vector<Draw> draws(2);
+        std::vector<float> alone(kVocabulary), logits(2 * kVocabulary);
+        Runner runner(toy.model, kernels, 2);
+        runner.transformer.run({{&sound, 1}, std::span(draws).first(1), nullptr, alone.data()});
+        for (float value : {NAN, -NAN, INFINITY, -INFINITY}) {
+            std::vector<float> residuals(2 * toy.model.shape.hidden_size, value);
+            const Segment segments[] = {sound, {0, {2, 7}, {1}, 1, 1, residuals.data()}};
+            const Outcome outcome =
+                runner.transformer.run({segments, draws, nullptr, logits.data()});
+            CHECK(std::equal(alone.begin(), alone.end(), logits.begin()));
+            CHECK(outcome.samples[1].token >= 0 && outcome.samples[1].token < kVocabulary);
+        }
+    });
+}
+
 TEST(the_self_check_passes_sound_kernels_and_fails_faulty_ones) {
     for (const Kernels* kernels : available_kernels()) CHECK(passes_self_check(*kernels));
     Kernels faulty = kReferenceKernels;
