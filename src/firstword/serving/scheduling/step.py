@@ -5,6 +5,17 @@ from dataclasses import dataclass, field
 
 from firstword.serving.scheduling.sampling import Sampling
 
+NO_PAGE = -1
+
+
+@dataclass(frozen=True, slots=True)
+class WindowPool:
+    """Pages of the sliding layers alone, with numbers of their own, so they can be freed apart."""
+
+    tokens: int  # The most that a query of those layers sees, itself included.
+    pages: int
+    page_bytes: int
+
 
 @dataclass(frozen=True, slots=True)
 class Draw:
@@ -43,6 +54,8 @@ class Segment:
     draws: Sequence[Draw] = ()
     drafts: int = 0  # How many of the last tokens are drafts, to be verified against the samples.
     resumes: Paused | None = None  # It holds all of these tokens, which skip the layers done.
+    # Like `pages`, in the WindowPool if there is one. NO_PAGE where none of these tokens looks.
+    window_pages: Sequence[int] = ()
 
     @property
     def share(self) -> float:
@@ -54,6 +67,7 @@ class Segment:
 class PageCopy:
     source: int
     destination: int
+    window: bool = False  # Both are in the WindowPool.
 
 
 @dataclass(frozen=True, slots=True)
