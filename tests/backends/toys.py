@@ -1,4 +1,4 @@
-"""A seeded model with every feature that an architecture can have. It needs no native build."""
+"""Runs the toy architectures with seeded weights. It needs no native build."""
 
 from itertools import pairwise
 
@@ -8,32 +8,11 @@ from benchmarks.gpu import seeded_checkpoint
 from firstword.serving.backends.torch.pool import page_bytes
 from firstword.serving.backends.torch.start import start_on_torch
 from firstword.serving.backends.torch.weights import DTYPES
-from firstword.serving.models.architecture import Architecture, Layer, Rotary
 from firstword.serving.scheduling.sampling import Sampling
 from firstword.serving.scheduling.step import Draw, Segment, Step
 from firstword.settings import Settings
+from tests.backends.architectures import TOY
 
-TOY = Architecture(
-    family="toy",
-    vocabulary_size=1501,
-    context_tokens=512,
-    hidden_size=80,
-    mlp_size=144,
-    heads=6,
-    kv_heads=2,
-    head_size=24,
-    layers=(
-        Layer(Rotary(tuple(0.5**pair for pair in range(12))), window=21),
-        Layer(Rotary(tuple(0.3**pair for pair in range(8)), magnitude=1.2)),
-    ),
-    norm_epsilon=1e-5,
-    attention_scale=0.2,
-    activation="gelu_tanh",
-    embedding_scale=1.5,
-    biased=frozenset({"query", "key", "value", "attention_output", "gate", "up", "down"}),
-    query_key_norms=True,
-    output_norms=True,
-)
 TOLERANCES = {"f32": 1e-4, "f16": 0.005, "bf16": 0.035, "fp8": 0.3}  # Of `error`, for TOY.
 PAGES = 40
 SCORE = Draw(Sampling(), 0, given=0)

@@ -2,72 +2,72 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
 
-
-@dataclass(frozen=True, slots=True)
-class Rotary:
-    """RoPE. Dimension i of a head pairs with i + len(frequencies). Later ones are not rotated."""
-
-    frequencies: tuple[float, ...]  # In radians for each position.
-    magnitude: float = 1.0  # Multiplies the cosines and sines.
+from firstword.serving.models.blocks import (
+    Block,
+    FeedForward,
+    LayerInput,
+    Mixer,
+    OutputScale,
+    Shapes,
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    rotary: Rotary
-    window: int | None = None  # How many tokens a query sees, itself included.
+    mixer: Mixer
+    feed_forward: FeedForward
+    extras: tuple[LayerInput | OutputScale, ...] = ()
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        """In the order in which they run."""
+        return (self.mixer, self.feed_forward, *self.extras)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Architecture:
+    """x = embedding[token] * embedding_scale, then each layer's blocks, and then
+
+    logits = head(final_norm(x)) * logit_scale, and cap * tanh(logits / cap) if there is a cap.
+    """
+
     family: str
     vocabulary_size: int
     context_tokens: int
     hidden_size: int
-    mlp_size: int
-    heads: int
-    kv_heads: int
-    head_size: int
     layers: tuple[Layer, ...]
     norm_epsilon: float
-    attention_scale: float
-    activation: Literal["silu", "gelu_tanh"] = "silu"
     embedding_scale: float = 1.0
-    biased: frozenset[str] = frozenset()  # Which of a layer's matrices have a bias.
-    query_key_norms: bool = False
-    output_norms: bool = False  # After attention and after the MLP, before the residual is added.
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+
+    @property
+    def kv_depth(self) -> int:
+        """The layers up to the last that stores KV. Past that, only sampled tokens go on."""
+        return 1 + max(index for index, layer in enumerate(self.layers) if layer.mixer.kv)
+
+    @property
+    def layer_input_size(self) -> int:
+        """Every layer has the same LayerInput, or none has one."""
+        return sum(block.size for block in self.layers[0].extras if isinstance(block, LayerInput))
 
     def known_tokens(self, tokens: Iterable[int | None]) -> frozenset[int]:
         """Leaves out what the model cannot produce, such as the -1 that some files use for none."""
         return frozenset(t for t in tokens if t is not None and 0 <= t < self.vocabulary_size)
 
-    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every weight by our name for it. A matrix is (outputs, inputs)."""
-        hidden, queries = self.hidden_size, self.heads * self.head_size
-        layer: dict[str, tuple[int, ...]] = {
-            "attention_norm": (hidden,),
-            "query": (queries, hidden),
-            "key": (self.kv_heads * self.head_size, hidden),
-            "value": (self.kv_heads * self.head_size, hidden),
-            "attention_output": (hidden, queries),
-            "mlp_norm": (hidden,),
-            "gate": (self.mlp_size, hidden),
-            "up": (self.mlp_size, hidden),
-            "down": (hidden, self.mlp_size),
-        }
-        layer |= {f"{name}.bias": layer[name][:1] for name in sorted(self.biased)}
-        if self.query_key_norms:
-            layer |= {"query_norm": (self.head_size,), "key_norm": (self.head_size,)}
-        if self.output_norms:
-            layer |= {"attention_output_norm": (hidden,), "mlp_output_norm": (hidden,)}
-        return {
-            "embedding": (self.vocabulary_size, hidden),
-            **{
-                f"layers.{index}.{name}": shape
-                for index in range(len(self.layers))
-                for name, shape in layer.items()
-            },
-            "final_norm": (hidden,),
-            "head": (self.vocabulary_size, hidden),
-        }
+    def weight_shapes(self) -> Shapes:
+        """Every weight by our name for it."""
+        hidden, vocabulary = self.hidden_size, self.vocabulary_size
+        shapes: Shapes = {"embedding": (vocabulary, hidden)}
+        if size := self.layer_input_size:
+            shapes |= {
+                "layer_embedding": (vocabulary, len(self.layers) * size),
+                "layer_projection": (len(self.layers) * size, hidden),
+                "layer_norm": (size,),
+            }
+        for index, layer in enumerate(self.layers):
+            for block in layer.blocks:
+                own = block.weight_shapes(hidden).items()
+                shapes |= {f"layers.{index}.{name}": shape for name, shape in own}
+        return shapes | {"final_norm": (hidden,), "head": (vocabulary, hidden)}
