@@ -14,7 +14,7 @@ import zlib
 from contextlib import nullcontext
 from statistics import median
 from time import perf_counter
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -75,6 +75,7 @@ class SeededWeights:
 
     paths = ()
     _RING = 1_000_003  # A prime, so that no two rows of a matrix start at the same place.
+    _SPREADS: ClassVar = {"embedding": 1.0, "sinks": 1.0, "selection_bias": 0.1}
 
     def __init__(self, architecture: Architecture) -> None:
         self._shapes = architecture.weight_shapes()
@@ -88,8 +89,9 @@ class SeededWeights:
         count = (stop - start) * math.prod(width)
         first = (zlib.crc32(name.encode()) + start * math.prod(width)) % self._RING
         noise = np.resize(self._twice[first:][: min(count, self._RING)], count).reshape(-1, *width)
-        noise *= 1.0 if name == "embedding" else width[0] ** -0.5 if width else 0.3
-        return noise + 1 if name.endswith("_norm") else noise
+        usual = width[0] ** -0.5 if width else 0.3
+        noise *= self._SPREADS.get(name.rpartition(".")[2], usual)
+        return noise + 1 if name.endswith(("_norm", "_scale", "_scales")) else noise
 
 
 def describe(config: dict[str, Any]) -> Architecture:
