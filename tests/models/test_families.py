@@ -35,7 +35,10 @@ def test_logits_are_those_of_transformers(toy, name, precision):
 def test_the_comparison_sees_a_window_that_is_one_token_off(toy, name):
     model, folder = toy(name)
     checkpoint = load_checkpoint(str(folder))
-    layers = [replace(x, window=x.window and x.window + 1) for x in checkpoint.architecture.layers]
+    layers = [
+        replace(x, mixer=replace(x.mixer, window=x.mixer.window and x.mixer.window + 1))
+        for x in checkpoint.architecture.layers
+    ]
     wrong = replace(checkpoint, architecture=replace(checkpoint.architecture, layers=tuple(layers)))
     assert worst_error(our_logits(wrong, "f32"), their_logits(model)) > 5 * TOLERANCES["f32"]
 
@@ -66,7 +69,7 @@ def test_what_a_config_leaves_out_is_what_transformers_assumes(model_type):
 )
 def test_each_rotary_scaling_is_that_of_transformers(scaling):
     config = CONFIGS["llama-2"] | {"rope_scaling": scaling}
-    ours, theirs = describe(config).layers[0].rotary, make_model(config).model.rotary_emb
+    ours, theirs = describe(config).layers[0].mixer.rotary, make_model(config).model.rotary_emb
     assert ours.frequencies == pytest.approx(theirs.inv_freq.tolist(), rel=1e-5)
     assert ours.magnitude == pytest.approx(theirs.attention_scaling)
 

@@ -124,7 +124,7 @@ def test_files_saved_by_a_windows_editor_read_like_clean_ones(folder):
         ({"hidden_act": "relu"}, "'relu', which is not supported"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping is 30.0"),
         ({"model_type": "mistral", "layer_types": ["linear_attention"] * 2}, "layer_types"),
-        ({"head_dim": 512}, "head_dim is 512, and must be a whole number from 2 to 256"),
+        ({"head_dim": 640}, "head_dim is 640, and must be a whole number from 2 to 576"),
         ({"head_dim": 63}, "63 dimensions"),
         ({"num_key_value_heads": 3}, "equal groups"),
         ({"num_hidden_layers": 10**12}, "num_hidden_layers is 1000000000000"),
@@ -153,7 +153,7 @@ def test_no_value_in_a_config_gets_past_the_checks_to_raise_something_else(name)
         variants += [config | {"rope_scaling": scaling | {key: odd}} for key in scaling]
         for variant in variants:
             with suppress(FirstwordError):
-                assert np.isfinite(describe(variant).layers[0].rotary.frequencies).all()
+                assert np.isfinite(describe(variant).layers[0].mixer.rotary.frequencies).all()
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer.json"])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from firstword.serving.models.architecture import Rotary
+from firstword.serving.models.blocks import Rotary
 from firstword.serving.models.config import Config
 
 Frequencies = NDArray[np.float64]

@@ -4,13 +4,8 @@ from dataclasses import replace
 
 from firstword.serving.models.architecture import Architecture
 from firstword.serving.models.config import Config
-from firstword.serving.models.families.family import (
-    Family,
-    attention_biases,
-    plain_decoder,
-    with_windows,
-)
-from firstword.serving.models.rotary import describe_rotary, rotary_settings
+from firstword.serving.models.families import parts
+from firstword.serving.models.families.family import Family
 
 
 def describe(config: Config) -> Architecture:
@@ -25,18 +20,19 @@ def describe(config: Config) -> Architecture:
         rope_theta=config.positive("rope_local_base_freq"),
         rope_scaling=None,
     )
-    period = config.whole("sliding_window_pattern")
-    decoder = with_windows(plain_decoder(full), config, lambda index: (index + 1) % period > 0)
-    rotary = describe_rotary(rotary_settings(local), decoder.head_size)
-    return replace(
-        decoder,
-        layers=tuple(replace(one, rotary=rotary) if one.window else one for one in decoder.layers),
-        attention_scale=config.positive("query_pre_attn_scalar") ** -0.5,
-        embedding_scale=decoder.hidden_size**0.5,
-        biased=attention_biases(config),
+    attention = replace(
+        parts.attention(full, parts.attention_biases(config)),
+        scale=config.positive("query_pre_attn_scalar") ** -0.5,
         query_key_norms=True,
-        output_norms=True,
+        output_norm=True,
     )
+    period, rotary = config.whole("sliding_window_pattern"), parts.attention(local).rotary
+    mixers = [
+        replace(mixer, rotary=rotary) if mixer.window else mixer
+        for mixer in parts.with_windows(attention, config, lambda index: (index + 1) % period > 0)
+    ]
+    decoder = parts.decoder(full, mixers, replace(parts.mlp(full), output_norm=True))
+    return replace(decoder, embedding_scale=decoder.hidden_size**0.5)
 
 
 FAMILY = Family(

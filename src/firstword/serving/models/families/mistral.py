@@ -2,11 +2,13 @@
 
 from firstword.serving.models.architecture import Architecture
 from firstword.serving.models.config import Config
-from firstword.serving.models.families.family import Family, plain_decoder, with_windows
+from firstword.serving.models.families import parts
+from firstword.serving.models.families.family import Family
 
 
 def describe(config: Config) -> Architecture:
-    return with_windows(plain_decoder(config), config)
+    mixers = parts.with_windows(parts.attention(config), config)
+    return parts.decoder(config, mixers, parts.mlp(config))
 
 
 FAMILY = Family(

@@ -2,7 +2,8 @@
 
 from firstword.serving.models.architecture import Architecture
 from firstword.serving.models.config import Config
-from firstword.serving.models.families.family import Family, plain_decoder, with_windows
+from firstword.serving.models.families import mistral
+from firstword.serving.models.families.family import Family
 from firstword.serving.models.rotary import ORIGINAL_CONTEXT, rotary_settings
 
 
@@ -10,7 +11,7 @@ def describe(config: Config) -> Architecture:
     rotary = rotary_settings(config)
     if rotary.text("rope_type") in ("su", "yarn"):  # What the first releases called LongRoPE.
         config = config.but(rope_scaling=rotary.but(rope_type="longrope").values)
-    return with_windows(plain_decoder(config), config)
+    return mistral.describe(config)
 
 
 FAMILY = Family(

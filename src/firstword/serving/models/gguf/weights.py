@@ -79,7 +79,9 @@ def as_tensor(stored: ReaderTensor, source: str) -> Tensor:
 
 def _deinterleaved(tensor: Tensor, architecture: Architecture) -> Tensor:
     """GGUF's Llama has interleaved RoPE pairs (2i, 2i + 1). Ours are NeoX's, (i, i + half)."""
-    size, rotated = architecture.head_size, 2 * len(architecture.layers[0].rotary.frequencies)
+    mixer = architecture.layers[0].mixer
+    assert mixer.kv
+    size, rotated = mixer.kv.head_size, 2 * len(mixer.rotary.frequencies)
     order = np.r_[0:rotated:2, 1:rotated:2, rotated:size]
 
     def rows(start: int, stop: int) -> NDArray[np.float32]:

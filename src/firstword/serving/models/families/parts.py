@@ -1,0 +1,100 @@
+"""The parts that families share, read from a config and checked against the kernels' limits."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from firstword.serving.models.architecture import Architecture, Layer
+from firstword.serving.models.blocks import GELU_TANH, SILU, Attention, FeedForward, Mixer, Mlp
+from firstword.serving.models.config import Config
+from firstword.serving.models.rotary import describe_rotary, extended_context, rotary_settings
+
+# Well above any published model, and within what the kernels index with 32 bits.
+_MOST_LAYERS = 1 << 10
+_MOST_HEADS = 1 << 10
+_MOST_HEADS_IN_GROUP = 128
+_LARGEST_HEAD = 576
+_LARGEST_HIDDEN = 1 << 16
+_LARGEST_MLP = 1 << 18
+_LARGEST_VOCABULARY = 1 << 22
+_LONGEST_CONTEXT = 1 << 24  # A float32 holds every position up to here.
+
+_ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH, "gelu_new": GELU_TANH}
+
+
+def decoder(
+    config: Config,
+    mixers: Mixer | Iterable[Mixer],
+    feed_forwards: FeedForward | Iterable[FeedForward],
+) -> Architecture:
+    """Each is one block for every layer, or a block for each."""
+    config.forbid("attn_logit_softcapping", "final_logit_softcapping")
+    count = len(layer_indices(config))
+    pairs = zip(
+        mixers if isinstance(mixers, Iterable) else [mixers] * count,
+        feed_forwards if isinstance(feed_forwards, Iterable) else [feed_forwards] * count,
+        strict=True,
+    )
+    extended = extended_context(rotary_settings(config))
+    return Architecture(
+        family=config.text("model_type"),
+        vocabulary_size=config.whole("vocab_size", most=_LARGEST_VOCABULARY),
+        context_tokens=min(
+            max(config.whole("max_position_embeddings"), extended), _LONGEST_CONTEXT
+        ),
+        hidden_size=config.whole("hidden_size", most=_LARGEST_HIDDEN),
+        layers=tuple(Layer(*pair) for pair in pairs),
+        norm_epsilon=config.positive("rms_norm_eps"),
+    )
+
+
+def layer_indices(config: Config) -> range:
+    return range(config.whole("num_hidden_layers", most=_MOST_LAYERS))
+
+
+def attention(config: Config, biased: frozenset[str] = frozenset()) -> Attention:
+    heads = config.whole("num_attention_heads", most=_MOST_HEADS)
+    kv_heads = config.whole("num_key_value_heads", heads)
+    if heads % kv_heads or heads // kv_heads > _MOST_HEADS_IN_GROUP:
+        config.refuse(
+            "num_key_value_heads",
+            f"and must split the {heads} heads into equal groups of {_MOST_HEADS_IN_GROUP} at most",
+        )
+    share = config.whole("hidden_size") // heads
+    head_size = config.whole("head_dim", share, least=2, most=_LARGEST_HEAD)
+    return Attention(
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        scale=head_size**-0.5,
+        rotary=describe_rotary(rotary_settings(config), head_size),
+        biased=biased,
+    )
+
+
+def attention_biases(config: Config) -> frozenset[str]:
+    matrices = ("query", "key", "value", "attention_output")
+    return frozenset(matrices if config.flag("attention_bias") else ())
+
+
+def with_windows(
+    mixer: Attention, config: Config, slides: Callable[[int], bool] = lambda _: True
+) -> list[Attention]:
+    """For each layer. Those in `layer_types` slide, or else those where slides(index)."""
+    sliding = replace(mixer, window=config.whole("sliding_window", 0, least=0) or None)
+    indices = layer_indices(config)
+    if "layer_types" not in config:
+        return [sliding if slides(index) else mixer for index in indices]
+    kinds = config.items("layer_types", str)
+    if len(kinds) != len(indices) or not set(kinds) <= {"sliding_attention", "full_attention"}:
+        config.refuse(
+            "layer_types", f"and must be sliding_attention or full_attention {len(indices)} times"
+        )
+    return [sliding if kind == "sliding_attention" else mixer for kind in kinds]
+
+
+def mlp(config: Config, biased: bool = False) -> Mlp:
+    return Mlp(
+        size=config.whole("intermediate_size", most=_LARGEST_MLP),
+        activation=config.choice("hidden_act", _ACTIVATIONS),
+        biased=biased,
+    )
