@@ -1,7 +1,6 @@
 """Finds the fastest tiling of attention for a size of pass, by trying each on the device."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 
@@ -12,7 +11,8 @@ from firstword.serving.backends.torch.devices import wait_for
 from firstword.serving.backends.torch.graphs import Capture
 from firstword.serving.backends.torch.kernels import TooLarge
 from firstword.serving.backends.torch.passes import PassLimits
-from firstword.serving.backends.torch.tiling import Tiling, pages_for
+from firstword.serving.backends.torch.pool import KvCache
+from firstword.serving.backends.torch.tiling import Heads, Tiling, pages_for
 from firstword.serving.backends.torch.transformer import Transformer
 from firstword.serving.scheduling.step import Segment
 
@@ -21,26 +21,37 @@ _LAYERS = 8  # Enough for the kernels' time to outweigh that of launching a grap
 _ATTEMPTS = 3
 
 
-def fastest_tiling(
-    tilings: Sequence[Tiling],
+def fastest_tilings(
+    size: int, transformer: Transformer, kv: KvCache, limits: PassLimits, capture: Capture
+) -> dict[Heads, Tiling]:
+    """One for each shape of attention that the model has. Does not write to the KV cache."""
+    shapes = dict.fromkeys(transformer.heads)
+    return {heads: _fastest(heads, size, transformer, kv, limits, capture) for heads in shapes}
+
+
+def _fastest(
+    heads: Heads,
     size: int,
     transformer: Transformer,
+    kv: KvCache,
     limits: PassLimits,
     capture: Capture,
 ) -> Tiling:
-    """Does not write to the KV pool."""
-    if len(tilings) == 1:
+    kernels, dtype, device = transformer.kernels, transformer.dtype, transformer.device
+    if len(tilings := kernels.tilings(heads, dtype, device)) == 1:
         return tilings[0]
-    model, device, layers = transformer.model, transformer.device, transformer.pool.layers
-    queries = torch.ones(size, model.heads, model.head_size, dtype=transformer.dtype, device=device)
-    kernels, trials = transformer.kernels, _trials(size, limits, pages=layers.shape[1])
+    layers = [index for index, own in enumerate(transformer.heads) if own == heads][:_LAYERS]
+    queries = torch.ones(size, heads.queries, heads.size, dtype=dtype, device=device)
+    trials = _trials(size, limits, kv)
 
     def attention_s(tiling: Tiling) -> float:
-        batch = Batch(size, tiling, limits, device)
+        batch = Batch(size, {heads: tiling}, limits, device)
 
         def attend() -> None:
-            for pages, layer in zip(layers[:_LAYERS], model.layers, strict=False):
-                kernels.attend(queries, pages, batch, model.attention_scale, layer.window)
+            for index in layers:
+                (pages, pool), mixer = kv.layers[index], transformer.model.layers[index].mixer
+                table, plan = batch.tables[pool].pages, batch.plans[heads]
+                kernels.attend(queries, pages, table, plan, mixer.scale, mixer.window, None)
 
         def replay_and_wait() -> None:
             replay()
@@ -65,14 +76,15 @@ def fastest_tiling(
     return min(times_s, key=times_s.__getitem__)
 
 
-def _trials(size: int, limits: PassLimits, pages: int) -> list[list[Segment]]:
+def _trials(size: int, limits: PassLimits, kv: KvCache) -> list[list[Segment]]:
     """A prefill chunk alone, and one batched with as many decodes as fit."""
 
     def segment(number: int, count: int) -> Segment:
         start = max(0, min(_USUAL_CONTEXT_TOKENS, limits.context_tokens - count))
         needed = pages_for(start + count)
-        own = [page % pages for page in range(number * needed, (number + 1) * needed)]
-        return Segment(number, start, [0] * count, own)
+        numbers = range(number * needed, (number + 1) * needed)
+        own = [[page % pool.pages for page in numbers] for pool in kv.pools]
+        return Segment(number, start, [0] * count, own[0], window_pages=own[-1])
 
     decodes = [segment(number, 1) for number in range(1, min(size, limits.segments))]
     return [[segment(0, size)], [segment(0, size - len(decodes)), *decodes]]

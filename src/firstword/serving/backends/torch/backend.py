@@ -4,17 +4,16 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from itertools import accumulate, islice
+from itertools import islice
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from firstword.serving.backends.torch.buckets import Buckets
 from firstword.serving.backends.torch.checks import check_step
-from firstword.serving.backends.torch.devices import side_stream, upload, wait_for, working_on
+from firstword.serving.backends.torch.devices import side_stream, wait_for, working_on
 from firstword.serving.backends.torch.passes import PassLimits, split_into_passes
-from firstword.serving.backends.torch.pool import page_bytes
+from firstword.serving.backends.torch.pool import KvCache
 from firstword.serving.backends.torch.sampler import MOST_DRAWS, Sampler
 from firstword.serving.backends.torch.tiling import PAGE_TOKENS
 from firstword.serving.backends.torch.transformer import Transformer
@@ -28,18 +27,19 @@ class TorchBackend:
     def __init__(
         self,
         transformer: Transformer,
+        kv: KvCache,
         buckets: Buckets,
         limits: PassLimits,
         description: str,
         fingerprint: str,
     ) -> None:
-        self.pages = transformer.pool.layers.shape[1]
+        self.pages, self.page_bytes = kv.pools[0].pages, kv.pools[0].page_bytes
+        self.window = kv.window
         self.page_tokens = PAGE_TOKENS
         self.pausable_layers = 0
-        self.page_bytes = page_bytes(transformer.model, transformer.dtype)
         self.description, self.fingerprint = description, fingerprint
         self._transformer, self._buckets, self._limits = transformer, buckets, limits
-        self._device, self._pool = transformer.device, transformer.pool
+        self._device, self._pools = transformer.device, kv.pools
         self._sampler = Sampler(transformer.kernels, self._device)
         self._interrupt = False
         # Only on mps, which takes work from one thread at a time, must a page wait for a step.
@@ -48,14 +48,14 @@ class TorchBackend:
 
     def run(self, step: Step, logits: NDArray[np.float32] | None = None) -> StepResult | None:
         """`logits`, if given, receives a row for each draw."""
-        check_step(step, self._transformer.model.vocabulary_size, self.pages)
+        check_step(step, self._transformer.model.vocabulary_size, self.pages, self.window)
         limits = self._limits
         if step.abandonable:
             limits = replace(limits, tokens=min(limits.tokens, _ABANDONABLE_TOKENS))
         samples: list[Sample] = []
         with self._lock, working_on(self._device):
             for copy in step.copies:
-                self._pool.copy(copy.source, copy.destination)
+                self._pools[copy.window].copy(copy.source, copy.destination)
             if step.copies:  # No pass may follow, and the side stream must not overtake them.
                 wait_for(self._device)
             for segments in split_into_passes(step.segments, limits):
@@ -68,25 +68,22 @@ class TorchBackend:
     def set_interrupt(self, interrupt: bool) -> None:
         self._interrupt = interrupt
 
-    def export_page(self, page: int) -> bytes:
+    def export_page(self, page: int, window: bool = False) -> bytes:
         with self._lock, working_on(self._device), self._side_stream():
-            return self._pool.read(page)
+            return self._pools[window].read(page)
 
-    def import_page(self, page: int, content: bytes | memoryview) -> None:
+    def import_page(self, page: int, content: bytes | memoryview, window: bool = False) -> None:
         with self._lock, working_on(self._device), self._side_stream():
-            self._pool.write(page, content)
+            self._pools[window].write(page, content)
 
     def _pass(
         self, segments: Sequence[Segment], copied: NDArray[np.float32] | None
     ) -> Iterator[Sample]:
         states = self._buckets.forward(segments)
         draws = [draw for segment in segments for draw in segment.draws]
-        ends = zip(segments, accumulate(len(segment.tokens) for segment in segments), strict=True)
-        rows = [row for segment, end in ends for row in range(end - len(segment.draws), end)]
         for first in range(0, len(draws), MOST_DRAWS):
             some = slice(first, min(first + MOST_DRAWS, len(draws)))
-            indices = upload(torch.tensor(rows[some]), self._device)
-            logits = self._transformer.logits(states[indices])
+            logits = self._transformer.logits(states[some])
             if copied is not None:
                 copied[some] = logits.cpu().numpy()
             yield from self._sampler.sample(logits, draws[some])

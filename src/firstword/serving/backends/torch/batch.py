@@ -1,7 +1,8 @@
 """The inputs of a pass, at the fixed addresses that a graph reads them from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +10,15 @@ from torch import Tensor
 
 from firstword.serving.backends.torch.devices import send
 from firstword.serving.backends.torch.passes import PassLimits
-from firstword.serving.backends.torch.tiling import PAGE_TOKENS, Tile, Tiling, pages_for, plan_tiles
+from firstword.serving.backends.torch.tiling import (
+    PAGE_TOKENS,
+    Heads,
+    Tile,
+    Tiling,
+    pages_for,
+    pages_seen,
+    plan_tiles,
+)
 from firstword.serving.scheduling.step import Segment
 
 NO_SLOT = -1  # A slot is a token's place in the pool. A padding row has none, and writes nothing.
@@ -17,35 +26,63 @@ _ALIGNMENT = 4  # In int32s, so 16 bytes. Triton recompiles for a pointer that i
 _LEAST_TABLE_PAGES = 1 << 16  # Calibration times long contexts, however short the served ones are.
 
 
-class Batch:
-    """Views of one buffer, so that one copy fills them all. The page table's length varies."""
+class PageTable(NamedTuple):
+    """For one pool."""
 
-    def __init__(self, size: int, tiling: Tiling, limits: PassLimits, device: torch.device) -> None:
-        self.size, self.tiling = size, tiling
-        segments = min(size, limits.segments)
-        tiles = tiling.most_tiles(size, segments)
-        self._lengths = [size, size, size, tiles * len(Tile._fields)]
+    slots: Tensor  # Of each row.
+    pages: Tensor  # Of each segment in turn. Strided, and meaningless where no token looks.
+
+
+class TilePlan(NamedTuple):
+    heads: Heads
+    tiling: Tiling
+    tiles: Tensor  # A row for each Tile. One with no tokens is padding.
+
+
+class Batch:
+    """Views of one buffer, so that one copy fills them all.
+
+    The page tables' length varies, so they come last, and the pools' entries alternate.
+    """
+
+    def __init__(
+        self, size: int, tilings: Mapping[Heads, Tiling], limits: PassLimits, device: torch.device
+    ) -> None:
+        self.size, self._window_tokens = size, limits.window_tokens
+        self._pools = pools = 2 if limits.window_tokens else 1
+        segments, fields = min(size, limits.segments), len(Tile._fields)
+        self._lengths = [size] * (2 + pools)
+        self._lengths += [tiling.most_tiles(size, segments) * fields for tiling in tilings.values()]
         self._starts = [0, *accumulate(length + -length % _ALIGNMENT for length in self._lengths)]
-        table_pages = max(_LEAST_TABLE_PAGES, segments * pages_for(limits.context_tokens))
-        self._buffer = torch.zeros(self._starts[-1] + table_pages, dtype=torch.int32, device=device)
-        self.tokens, self.positions, self.slots, flat, self.page_table = self._views(self._buffer)
-        self.tiles = flat.view(tiles, -1)  # A tile with no tokens is padding.
-        self.slots.fill_(NO_SLOT)
+        entries = pools * max(_LEAST_TABLE_PAGES, segments * pages_for(limits.context_tokens))
+        self._buffer = torch.zeros(self._starts[-1] + entries, dtype=torch.int32, device=device)
+        self.tokens, self.positions, *lists, table = self._views(self._buffer)
+        self.tables = [PageTable(lists[n].fill_(NO_SLOT), table[n::pools]) for n in range(pools)]
+        self.plans = {
+            heads: TilePlan(heads, tiling, tiles.view(-1, fields))
+            for (heads, tiling), tiles in zip(tilings.items(), lists[pools:], strict=True)
+        }
 
     def load(self, segments: Sequence[Segment]) -> None:
-        needed = [pages_for(segment.start + len(segment.tokens)) for segment in segments]
-        staged = torch.zeros(self._starts[-1] + sum(needed), dtype=torch.int32)
-        tokens, positions, slots, tiles, table = (view.numpy() for view in self._views(staged))
-        row, first_page = 0, 0
+        pools, needed = self._pools, [pages_for(s.start + len(s.tokens)) for s in segments]
+        staged = torch.zeros(self._starts[-1] + pools * sum(needed), dtype=torch.int32)
+        tokens, positions, *lists, table = (view.numpy() for view in self._views(staged))
+        row, first_page, tables = 0, 0, table.reshape(-1, pools).T
         for segment, pages in zip(segments, needed, strict=True):
-            end, own = row + len(segment.tokens), table[first_page : first_page + pages]
-            at = np.arange(segment.start, segment.start + len(segment.tokens))
-            tokens[row:end], positions[row:end], own[:] = segment.tokens, at, segment.pages[:pages]
-            slots[row:end] = own[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS
+            end, own = row + len(segment.tokens), tables[:, first_page : first_page + pages]
+            tokens[row:end], own[0] = segment.tokens, segment.pages[:pages]
+            positions[row:end] = np.arange(segment.start, segment.start + len(segment.tokens))
+            if self._window_tokens:
+                seen = pages_seen(segment, self._window_tokens)
+                own[1, seen] = segment.window_pages[seen]
             row, first_page = end, first_page + pages
-        slots[row:] = NO_SLOT
-        planned = [number for tile in plan_tiles(segments, self.tiling) for number in tile]
-        tiles[: len(planned)] = planned
+        first_pages = np.repeat([0, *accumulate(needed[:-1])], [len(s.tokens) for s in segments])
+        entries, offsets = np.divmod(positions[:row], PAGE_TOKENS)
+        for slots, own in zip(lists[:pools], tables, strict=True):
+            slots[:row], slots[row:] = own[first_pages + entries] * PAGE_TOKENS + offsets, NO_SLOT
+        for tiles, plan in zip(lists[pools:], self.plans.values(), strict=True):
+            planned = [number for tile in plan_tiles(segments, plan.tiling) for number in tile]
+            tiles[: len(planned)] = planned
         send(staged, self._buffer[: len(staged)])
 
     def _views(self, buffer: Tensor) -> list[Tensor]:

@@ -1,50 +1,84 @@
-"""A captured forward pass for each size that a pass is padded to."""
+"""A captured forward pass for each size that a pass is padded to.
+
+The layers past `kv_depth` store nothing, so only sampled tokens go through them. They have graphs
+of their own, and run at the size that those tokens are padded to.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from firstword.serving.backends.torch.autotuning import fastest_tiling
+from firstword.serving.backends.torch.autotuning import fastest_tilings
 from firstword.serving.backends.torch.batch import Batch
+from firstword.serving.backends.torch.devices import upload
 from firstword.serving.backends.torch.graphs import Capture, Work
-from firstword.serving.backends.torch.passes import PassLimits, bucket_sizes
-from firstword.serving.backends.torch.tiling import Tiling
+from firstword.serving.backends.torch.passes import (
+    PassLimits,
+    bucket_sizes,
+    sampled_parts,
+    sampled_rows,
+)
+from firstword.serving.backends.torch.pool import KvCache
 from firstword.serving.backends.torch.transformer import Transformer
 from firstword.serving.scheduling.step import Segment
+
+
+class _Bucket(NamedTuple):
+    batch: Batch
+    storing: Work  # The layers up to `kv_depth`.
+    rest: Work | None
 
 
 class Buckets:
     def __init__(
         self,
         transformer: Transformer,
+        kv: KvCache,
         limits: PassLimits,
-        tilings: Sequence[Tiling],
         new_capture: Callable[[], Capture],
     ) -> None:
-        self._sizes = bucket_sizes(limits.tokens)
-        device, width = transformer.device, transformer.model.hidden_size
-        self._states = torch.empty(limits.tokens, width, dtype=transformer.dtype, device=device)
-        self._captured: dict[int, tuple[Batch, Work]] = {}
+        model, device = transformer.model, transformer.device
+        self._transformer, self._kv, self._sizes = transformer, kv, bucket_sizes(limits.tokens)
+        storing, rest = range(model.kv_depth), range(model.kv_depth, len(model.layers))
+        shape = (limits.tokens, model.hidden_size)
+        self._states = torch.empty(shape, dtype=transformer.dtype, device=device)
+        self._midway = torch.zeros(shape, device=device) if rest else self._states
+        self._buckets: dict[int, _Bucket] = {}
         capture, capture_trial = new_capture(), new_capture()  # The trials' graphs are thrown away.
         # The largest goes first, and the others then fit in the memory that it has left behind.
         for size in reversed(self._sizes):
-            if size == limits.tokens or size.bit_count() == 1:  # Others reuse the last one.
-                tiling = fastest_tiling(tilings, size, transformer, limits, capture_trial)
-            batch = Batch(size, tiling, limits, device)
-            forward = partial(_forward, transformer, batch, self._states)
-            self._captured[size] = batch, capture(forward)
+            if size == limits.tokens or size.bit_count() == 1:  # Others reuse the last ones.
+                tilings = fastest_tilings(size, transformer, kv, limits, capture_trial)
+            batch = Batch(size, tilings, limits, device)
+            first = partial(self._run, batch, storing, None, self._midway)
+            second = partial(self._run, batch, rest, self._midway[:size], self._states)
+            self._buckets[size] = _Bucket(batch, capture(first), capture(second) if rest else None)
 
     def forward(self, segments: Sequence[Segment]) -> Tensor:
-        """Queues a pass and returns its final hidden states, which the next pass overwrites."""
+        """Queues a pass. Returns a final hidden state for each draw, good until the next pass."""
+        bucket, rows = self._load(segments), sampled_rows(segments)
+        bucket.storing()
+        if not rows:
+            return self._states[:0]
+        if len(rows) < sum(len(segment.tokens) for segment in segments):
+            sampled = self._midway[upload(torch.tensor(rows), self._midway.device)]
+            if not bucket.rest:
+                return sampled
+            self._midway[: len(rows)] = sampled
+            bucket = self._load(sampled_parts(segments))
+        if bucket.rest:
+            bucket.rest()
+        return self._states[: len(rows)]
+
+    def _load(self, segments: Sequence[Segment]) -> _Bucket:
         tokens = sum(len(segment.tokens) for segment in segments)
-        batch, replay = self._captured[self._sizes[bisect_left(self._sizes, tokens)]]
-        batch.load(segments)
-        replay()
-        return self._states[:tokens]
+        bucket = self._buckets[self._sizes[bisect_left(self._sizes, tokens)]]
+        bucket.batch.load(segments)
+        return bucket
 
-
-def _forward(transformer: Transformer, batch: Batch, states: Tensor) -> None:
-    states[: batch.size] = transformer.forward(batch)
+    def _run(self, batch: Batch, layers: range, carried: Tensor | None, results: Tensor) -> None:
+        results[: batch.size] = self._transformer.forward(batch, self._kv, layers, carried)

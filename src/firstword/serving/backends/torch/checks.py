@@ -2,11 +2,14 @@
 
 from collections.abc import Collection
 
-from firstword.serving.backends.torch.tiling import pages_for
-from firstword.serving.scheduling.step import Step
+from firstword.serving.backends.torch.tiling import pages_for, pages_seen
+from firstword.serving.scheduling.step import Step, WindowPool
 
 
-def check_step(step: Step, vocabulary_size: int, pages: int) -> None:
+def check_step(step: Step, vocabulary_size: int, pages: int, window: WindowPool | None) -> None:
+    for copy in step.copies:
+        limit = (window.pages if window else 0) if copy.window else pages
+        _require(_all_under([copy.source, copy.destination], limit), "a page is outside the pool")
     for segment in step.segments:
         count = len(segment.tokens)
         _require(segment.start >= 0 and count > 0, "a segment is empty")
@@ -15,6 +18,11 @@ def check_step(step: Step, vocabulary_size: int, pages: int) -> None:
             pages_for(segment.start + count) <= len(segment.pages), "a segment has too few pages"
         )
         _require(_all_under(segment.pages, pages), "a page is outside the pool")
+        if window:
+            seen = pages_seen(segment, window.tokens)
+            _require(seen.stop <= len(segment.window_pages), "a segment has too few pages")
+            own = segment.window_pages[seen]
+            _require(_all_under(own, window.pages), "a page is outside the pool")
         _require(_all_under(segment.tokens, vocabulary_size), "unknown token")
         for draw in segment.draws:
             named = [*draw.adjustments, *draw.repeated, draw.given or 0]

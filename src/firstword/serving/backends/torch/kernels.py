@@ -1,7 +1,8 @@
 """The kernels of the forward pass, implemented by `triton/` and by `reference.py`.
 
 Tensors are contiguous, and the arithmetic inside a kernel is float32. `pages` is one layer's share
-of the pool: (pages, key or value, KV heads, tokens of a page, head size).
+of a pool: (pages, key or value, KV heads, tokens of a page, head size). A latent has keys alone.
+Padding rows may hold anything, NaN included, both in what a kernel gets and in what it returns.
 """
 
 from collections.abc import Sequence
@@ -10,21 +11,26 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from firstword.serving.backends.torch.batch import Batch
-from firstword.serving.backends.torch.tiling import Tiling
-from firstword.serving.models.architecture import Architecture
+from firstword.serving.backends.torch.batch import TilePlan
+from firstword.serving.backends.torch.rope import RopeAngles
+from firstword.serving.backends.torch.tiling import Heads, Tiling
+from firstword.serving.models.blocks import Activation, Experts
 
 FP8 = torch.float8_e4m3fn
 LARGEST_FP8 = 448.0
 SMALLEST_SCALE = 1e-30  # Stands in for zero, which has no inverse.
 
 
-class RopeAngles(NamedTuple):
-    """RoPE of a head x: x[i] * cosines[i] + x[partner(i)] * sines[i]."""
+class HeadNorms(NamedTuple):
+    gains: Tensor | None = None  # Of the QK norm: a query's, then a key's if any are stored.
+    values: bool = False
 
-    cosines: Tensor  # (tokens, head size)
-    sines: Tensor
-    pairs: int  # partner(i) = (i + pairs) % (2 * pairs)
+
+class ExpertGroups(NamedTuple):
+    """A pair is a token and one of its experts, numbered token * active + rank."""
+
+    pairs: Tensor  # All of them, sorted by expert. Those outside every span may hold anything.
+    spans: Tensor  # (experts, 2): where an expert's pairs start and end.
 
 
 class TooLarge(Exception):
@@ -32,9 +38,7 @@ class TooLarge(Exception):
 
 
 class Kernels(Protocol):
-    def tilings(
-        self, model: Architecture, dtype: torch.dtype, device: torch.device
-    ) -> Sequence[Tiling]:
+    def tilings(self, heads: Heads, dtype: torch.dtype, device: torch.device) -> Sequence[Tiling]:
         """Those that are worth trying for `attend`."""
 
     def add_and_norm(
@@ -42,32 +46,78 @@ class Kernels(Protocol):
         residual: Tensor,
         delta: Tensor,
         delta_gains: Tensor | None,
-        gains: Tensor,
+        scale: Tensor | None,
+        gains: Tensor | None,
         epsilon: float,
     ) -> Tensor:
-        """residual += delta, RMS-normed first if it has gains. Returns rms_norm(residual)."""
+        """residual = (residual + delta) * scale, which it also returns in delta's type.
+
+        Delta and the result are each RMS-normed if they have gains.
+        """
+
+    def norm(self, rows: Tensor, gains: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
+        """The RMS norm. The rows may be some columns of a wider tensor."""
 
     def rope_and_store(
         self,
-        projected: Tensor,
+        heads: Tensor,
         rope: RopeAngles,
-        head_gains: Tensor | None,
+        norms: HeadNorms,
         epsilon: float,
-        pages: Tensor,
+        pages: Tensor | None,
         slots: Tensor,
     ) -> Tensor:
-        """Applies RoPE, stores keys and values, and returns (tokens, heads, head size) queries.
+        """Applies the norms and RoPE, stores keys and values, and returns the queries.
 
-        A row of `projected` is a token's Q, K and V. `head_gains` is the QK norm: (2, head size).
+        `heads` is (tokens, heads, head size): the queries, and then what `pages` keeps of a token.
         """
 
     def attend(
-        self, queries: Tensor, pages: Tensor, batch: Batch, scale: float, window: int | None
+        self,
+        queries: Tensor,
+        pages: Tensor,
+        page_table: Tensor,
+        plan: TilePlan,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None,
     ) -> Tensor:
-        """Returns the shape of `queries`. Padding rows hold anything. Raises TooLarge."""
+        """Returns (tokens, heads, value size). Reads no key outside the window. Raises TooLarge."""
 
-    def gate(self, gate_up: Tensor, activation: str) -> Tensor:
-        """activation(gate) * up, where those are the two halves of each row."""
+    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        """activation(gate, up), where those are the two halves of each row."""
+
+    def route(
+        self,
+        logits: Tensor,
+        block: Experts,
+        selection_bias: Tensor | None,
+        expert_scales: Tensor | None,
+        slots: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """Each token's experts, best first, and their weights.
+
+        A padding row gets `block.count`, which is no expert, so that no weights are read for it.
+        """
+
+    def sort_by_expert(self, experts: Tensor, count: int) -> ExpertGroups:
+        """The sort is stable."""
+
+    def grouped_linear(
+        self,
+        rows: Tensor,
+        matrix: Tensor,
+        bias: Tensor | None,
+        scales: Tensor | None,
+        groups: ExpertGroups,
+    ) -> Tensor:
+        """A row for each pair, from its expert's share of a Linear. The rows are not quantized.
+
+        `rows` has one for each token, or one for each pair.
+        """
+
+    def sum_experts(self, results: Tensor, weights: Tensor) -> Tensor:
+        """For each token, the weighted sum of its pairs' rows, added in order of rank."""
 
     def quantize_fp8(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Returns fp8(rows / scales) and the column of scales, each max(abs(row)) / 448."""

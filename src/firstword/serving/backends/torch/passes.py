@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from firstword.serving.scheduling.step import Segment
 
@@ -11,6 +12,7 @@ class PassLimits:
     tokens: int
     segments: int
     context_tokens: int
+    window_tokens: int | None = None  # Of the WindowPool, if there is one.
 
 
 def bucket_sizes(most_tokens: int) -> list[int]:
@@ -40,6 +42,15 @@ def split_into_passes(segments: Sequence[Segment], limits: PassLimits) -> Iterat
         room -= len(segment.tokens)
     if taken:
         yield taken
+
+
+def sampled_rows(segments: Sequence[Segment]) -> list[int]:
+    ends = zip(segments, accumulate(len(segment.tokens) for segment in segments), strict=True)
+    return [row for segment, end in ends for row in range(end - len(segment.draws), end)]
+
+
+def sampled_parts(segments: Sequence[Segment]) -> list[Segment]:
+    return [_cut(s, len(s.tokens) - len(s.draws))[1] for s in segments if s.draws]
 
 
 def _cut(segment: Segment, count: int) -> tuple[Segment, Segment]:

@@ -12,6 +12,16 @@ from firstword.serving.backends.torch.sampler import MOST_DRAWS
 from firstword.serving.backends.torch.tiling import PAGE_TOKENS, pages_for
 from firstword.serving.backends.torch.weights import DTYPES, least_size_bytes
 from firstword.serving.models.architecture import Architecture
+from firstword.serving.models.blocks import (
+    Attention,
+    Block,
+    Experts,
+    LatentAttention,
+    LayerInput,
+    Mlp,
+    OutputScale,
+)
+from firstword.serving.scheduling.step import WindowPool
 from firstword.settings import Settings, TorchPrecision
 from firstword.units import format_size
 
@@ -43,14 +53,14 @@ class Sizing:
     def check_before_loading(self) -> None:
         self._room_bytes(self._weight_bytes)
 
-    def pages_after_loading(self) -> int:
+    def pools_after_loading(self) -> tuple[int, WindowPool | None]:
         room_bytes = self._room_bytes(0)
         if self._device.type == "cuda":
             usual_bytes = int(_CUDA_SHARE * room_bytes)
         else:
             context_bytes = pages_for(self.wanted_tokens) * self._page_bytes
             usual_bytes = min(room_bytes // 2, max(_SHARED_MEMORY_BYTES, context_bytes))
-        return (self._asked_bytes or max(usual_bytes, self._least_bytes)) // self._page_bytes
+        return (self._asked_bytes or max(usual_bytes, self._least_bytes)) // self._page_bytes, None
 
     def _room_bytes(self, unloaded_bytes: int) -> int:
         available_bytes = free_bytes(self._device)
@@ -67,8 +77,27 @@ class Sizing:
 
 
 def _work_bytes(model: Architecture, tokens: int, dtype: torch.dtype, device: torch.device) -> int:
-    heads = 3 * model.heads + 2 * model.kv_heads
-    widths = 6 * model.hidden_size + heads * model.head_size + 3 * model.mlp_size
+    widest = max(sum(_width(b, model.hidden_size) for b in layer.blocks) for layer in model.layers)
+    widths = 6 * model.hidden_size + widest + 5 * len(model.layers) * model.layer_input_size
     activation_bytes = 2 * tokens * widths * dtype.itemsize  # Inside the graphs, and before them.
     sampling_bytes = MOST_DRAWS * model.vocabulary_size * _LOGIT_BYTES
     return activation_bytes + sampling_bytes + (_CUDA_BYTES if device.type == "cuda" else 0)
+
+
+def _width(block: Block, hidden: int) -> int:
+    """How many activations a token has in a block. One in float32 counts as two."""
+    match block:
+        case Attention():
+            return (3 * block.heads + 2 * block.kv_heads) * block.head_size
+        case LatentAttention():
+            own = 3 * block.kv.head_size + block.plain_size + 2 * block.value_size
+            return (block.heads + 1) * own + 2 * (block.query_rank or 0)
+        case Mlp():
+            return 3 * block.size
+        case Experts():
+            routed = block.active * (3 * block.size + hidden)
+            return routed + 3 * block.shared_size + 2 * block.count + 5 * hidden
+        case LayerInput():
+            return 4 * block.size
+        case OutputScale():
+            return 0

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import torch
 
@@ -15,16 +15,16 @@ from firstword.serving.backends.torch.devices import describe, working_on
 from firstword.serving.backends.torch.graphs import CudaGraphs, eager
 from firstword.serving.backends.torch.kernels import Kernels
 from firstword.serving.backends.torch.passes import PassLimits
-from firstword.serving.backends.torch.pool import KvPool
+from firstword.serving.backends.torch.pool import KvCache
 from firstword.serving.backends.torch.sizing import Sizing
 from firstword.serving.backends.torch.tiling import PAGE_TOKENS
 from firstword.serving.backends.torch.transformer import Transformer
 from firstword.serving.backends.torch.warmup import warm_up
-from firstword.serving.backends.torch.weights import DTYPES, Loader, ModelWeights
+from firstword.serving.backends.torch.weights import Loader
 from firstword.serving.models.checkpoint import Checkpoint
 from firstword.settings import Settings
 
-ARITHMETIC_VERSION = 1  # Raise it with any change to what a step writes to a page.
+ARITHMETIC_VERSION = 2  # Raise it with any change to what a step writes to a page.
 
 
 def start_on_torch(
@@ -37,19 +37,18 @@ def start_on_torch(
     with working_on(device):
         kernels = _kernels(choice)
         sizing.check_before_loading()
-        loaded = [_load(checkpoint, choice) for checkpoint in checkpoints]
-        pages = sizing.pages_after_loading()
+        transformers = [_load(checkpoint, choice, kernels) for checkpoint in checkpoints]
+        pages, window = sizing.pools_after_loading()
         limits = PassLimits(
             tokens=settings.step_tokens,
             segments=settings.max_num_seqs,
             context_tokens=min(sizing.wanted_tokens, pages * PAGE_TOKENS),
         )
-        backends = []
-        for checkpoint, weights in zip(checkpoints, loaded, strict=True):
-            model = checkpoint.architecture
-            pool = KvPool(model, pages, DTYPES[choice.precision], device)
-            transformer = Transformer(model, weights, pool, kernels)
-            backends.append(_assemble(transformer, limits, choice, checkpoint))
+        backends: list[TorchBackend] = []
+        for checkpoint, transformer in zip(checkpoints, transformers, strict=True):
+            own_window = None if backends else window  # A draft model has none.
+            kv = KvCache(transformer.model, pages, own_window, transformer.dtype, device)
+            backends.append(_assemble(transformer, kv, limits, choice, checkpoint))
     if device.type != "cpu":  # Last, as each capture empties PyTorch's memory cache.
         for backend, checkpoint in zip(backends, checkpoints, strict=True):
             warm_up(backend, checkpoint.architecture.vocabulary_size)
@@ -66,29 +65,34 @@ def _kernels(choice: OnTorch) -> Kernels:
     return triton
 
 
-def _load(checkpoint: Checkpoint, choice: OnTorch) -> ModelWeights:
+def _load(checkpoint: Checkpoint, choice: OnTorch, kernels: Kernels) -> Transformer:
+    model, device = checkpoint.architecture, torch.device(choice.device)
     with checkpoint.weights.open() as source:
-        device = torch.device(choice.device)
-        return Loader(checkpoint.architecture, source, choice.precision, device).load()
+        weights = Loader(model.weight_shapes(), source, choice.precision, device)
+        return Transformer(model, weights, kernels)
 
 
 def _assemble(
-    transformer: Transformer, limits: PassLimits, choice: OnTorch, checkpoint: Checkpoint
+    transformer: Transformer,
+    kv: KvCache,
+    limits: PassLimits,
+    choice: OnTorch,
+    checkpoint: Checkpoint,
 ) -> TorchBackend:
-    model, device = transformer.model, transformer.device
-    tilings = transformer.kernels.tilings(model, transformer.dtype, device)
+    device = transformer.device
+    limits = replace(limits, window_tokens=kv.window.tokens if kv.window else None)
     graphed = choice.triton and device.type == "cuda"  # Reference kernels cannot be captured.
-    buckets = Buckets(transformer, limits, tilings, CudaGraphs if graphed else lambda: eager)
+    buckets = Buckets(transformer, kv, limits, CudaGraphs if graphed else lambda: eager)
     kind = "Triton" if choice.triton else "PyTorch"
     description = f"{choice.precision}, {kind} kernels on {describe(device)}"
-    fingerprint = _fingerprint(checkpoint, choice)
-    return TorchBackend(transformer, buckets, limits, description, fingerprint)
+    fingerprint = _fingerprint(checkpoint, choice, len(kv.pools))
+    return TorchBackend(transformer, kv, buckets, limits, description, fingerprint)
 
 
-def _fingerprint(checkpoint: Checkpoint, choice: OnTorch) -> str:
+def _fingerprint(checkpoint: Checkpoint, choice: OnTorch, pools: int) -> str:
     paths = [path.resolve() for path in checkpoint.weights.paths]
     files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    state = [choice.precision, files, asdict(checkpoint.architecture)]
+    state = [choice.precision, pools, files, asdict(checkpoint.architecture)]
     return f"torch {ARITHMETIC_VERSION} {json.dumps(state, default=sorted)}"
 
 

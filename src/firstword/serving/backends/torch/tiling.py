@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+from firstword.serving.models.blocks import Attention, Mixer
 from firstword.serving.scheduling.step import Segment
 
 PAGE_TOKENS = 16
@@ -11,9 +12,25 @@ MOST_PARTS = 64  # That one tile's keys are split into. The merge reads them in 
 _LEAST_PART_KEYS = 128
 
 
+class Heads(NamedTuple):
+    """The shape of a layer's attention. Layers with the same one share their tiles."""
+
+    queries: int
+    kv: int
+    size: int  # Of a query and of a key.
+    value_size: int  # A latent's value is the end of its key.
+
+    @classmethod
+    def of(cls, mixer: Mixer) -> Self:
+        if isinstance(mixer, Attention):
+            return cls(mixer.heads, mixer.kv_heads, mixer.head_size, mixer.head_size)
+        return cls(mixer.heads, 1, mixer.kv.head_size, mixer.latent_size)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tiling:
     tokens: int  # The most in a tile.
+    heads: int = 1  # How many of a KV head's query heads read its keys together.
     parts: int = 0  # How many tiles would keep the device busy. Zero never splits keys.
     keys: int = 64  # Read at a time.
     warps: int = 4
@@ -40,6 +57,12 @@ class Tile(NamedTuple):
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+def pages_seen(segment: Segment, window_tokens: int) -> slice:
+    """The entries of its page table that a sliding layer reads or writes."""
+    oldest = max(0, segment.start + 1 - window_tokens)
+    return slice(oldest // PAGE_TOKENS, pages_for(segment.start + len(segment.tokens)))
 
 
 def plan_tiles(segments: Sequence[Segment], tiling: Tiling) -> list[Tile]:

@@ -1,65 +1,80 @@
 """The forward pass. It never reads a tensor on the host, so a graph can capture it."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from firstword.serving.backends.torch.batch import Batch
-from firstword.serving.backends.torch.kernels import Kernels, RopeAngles
-from firstword.serving.backends.torch.pool import KvPool
-from firstword.serving.backends.torch.weights import ModelWeights
-from firstword.serving.models.architecture import Architecture, Rotary
+from firstword.serving.backends.torch.blocks import load_block
+from firstword.serving.backends.torch.blocks.context import Context, Residual
+from firstword.serving.backends.torch.blocks.layer_input import LayerEmbeddings
+from firstword.serving.backends.torch.kernels import Kernels
+from firstword.serving.backends.torch.pool import KvCache
+from firstword.serving.backends.torch.rope import Rope
+from firstword.serving.backends.torch.tiling import Heads
+from firstword.serving.backends.torch.weights import Loader
+from firstword.serving.models.architecture import Architecture
 
 
 class Transformer:
-    def __init__(
-        self, model: Architecture, weights: ModelWeights, pool: KvPool, kernels: Kernels
-    ) -> None:
-        self.model, self.pool, self.kernels, self._weights = model, pool, kernels, weights
-        self.device, self.dtype = weights.embedding.device, weights.embedding.dtype
-        rotaries = list(dict.fromkeys(layer.rotary for layer in model.layers))
-        self._ropes = [Rope(rotary, model.head_size, self.device) for rotary in rotaries]
-        self._rope_of_layer = [rotaries.index(layer.rotary) for layer in model.layers]
+    def __init__(self, model: Architecture, weights: Loader, kernels: Kernels) -> None:
+        self.model, self.kernels = model, kernels
+        self._embedding = weights.tensor("embedding")
+        self.device, self.dtype = self._embedding.device, self._embedding.dtype
+        self._layer_embeddings = LayerEmbeddings(weights) if model.layer_input_size else None
+        self._blocks = [
+            [load_block(block, weights.under(f"layers.{index}.")) for block in layer.blocks]
+            for index, layer in enumerate(model.layers)
+        ]
+        self._final_norm = weights.tensor("final_norm")
+        tied = weights.equal("embedding", "head")
+        self._head = self._embedding if tied else weights.tensor("head")
+        self.heads = [Heads.of(layer.mixer) for layer in model.layers]
+        shared_rope = cache(Rope)
+        self._ropes = [
+            shared_rope(layer.mixer.rotary, layer.mixer.query_scaling, heads.size, self.device)
+            for layer, heads in zip(model.layers, self.heads, strict=True)
+        ]
 
-    def forward(self, batch: Batch) -> Tensor:
-        """Stores the batch's keys and values, and returns the final hidden states, normed."""
+    def forward(self, batch: Batch, kv: KvCache, layers: range, carried: Tensor | None) -> Tensor:
+        """Takes the batch through some layers, and stores their keys and values.
+
+        Returns the final hidden states, normed. Short of the last layer it returns the residuals,
+        which are `carried` into the next layers and overwritten there.
+        """
         model, kernels, epsilon = self.model, self.kernels, self.model.norm_epsilon
-        angles = [rope.angles(batch.positions) for rope in self._ropes]
-        delta = functional.embedding(batch.tokens, self._weights.embedding) * model.embedding_scale
-        residual, delta_norm = torch.zeros_like(delta, dtype=torch.float32), None
-        for index, layer in enumerate(self._weights.layers):
-            pages, rope = self.pool.layers[index], angles[self._rope_of_layer[index]]
-            window = model.layers[index].window
-
-            rows = kernels.add_and_norm(residual, delta, delta_norm, layer.attention_norm, epsilon)
-            rows = layer.query_key_value.apply(rows, kernels)
-            rows = kernels.rope_and_store(rows, rope, layer.head_norms, epsilon, pages, batch.slots)
-            rows = kernels.attend(rows, pages, batch, model.attention_scale, window)
-            delta = layer.attention_output.apply(rows.flatten(1), kernels)
-            delta_norm = layer.attention_output_norm
-
-            rows = kernels.add_and_norm(residual, delta, delta_norm, layer.mlp_norm, epsilon)
-            rows = kernels.gate(layer.gate_up.apply(rows, kernels), model.activation)
-            delta, delta_norm = layer.down.apply(rows, kernels), layer.mlp_output_norm
-        return kernels.add_and_norm(residual, delta, delta_norm, self._weights.final_norm, epsilon)
+        embedded = functional.embedding(batch.tokens, self._embedding) * model.embedding_scale
+        if carried is None:
+            total, delta = torch.zeros_like(embedded, dtype=torch.float32), embedded
+        else:
+            total, delta = carried, torch.zeros_like(embedded)
+        residual, inputs = Residual(total, delta, kernels, epsilon), None
+        if self._layer_embeddings:
+            inputs = self._layer_embeddings.inputs(batch.tokens, embedded, kernels, epsilon)
+        angles = {rope: rope.angles(batch.positions) for rope in dict.fromkeys(self._ropes)}
+        for index in layers:
+            context = Context(
+                kernels=kernels,
+                epsilon=epsilon,
+                rope=angles[self._ropes[index]],
+                pages=kv.layers[index].pages,
+                table=batch.tables[kv.layers[index].pool],
+                plan=batch.plans[self.heads[index]],
+                layer_input=None if inputs is None else inputs[:, index],
+            )
+            for block in self._blocks[index]:
+                block.forward(residual, context)
+        if layers.stop == len(model.layers):
+            return residual.read(self._final_norm)
+        residual.read(None)
+        return residual.total
 
     def logits(self, states: Tensor) -> Tensor:
-        return functional.linear(states, self._weights.head).float()
-
-
-class Rope:
-    """Has a frequency for every dimension, zero if it is not rotated, so kernels need no cases."""
-
-    def __init__(self, rotary: Rotary, head_size: int, device: torch.device) -> None:
-        self._pairs = len(rotary.frequencies)
-        unrotated = head_size - 2 * self._pairs
-        # (a, b) becomes (a cos - b sin, b cos + a sin). As sin(-x) = -sin(x), a's frequency is -f.
-        frequencies = [*(-f for f in rotary.frequencies), *rotary.frequencies, *[0.0] * unrotated]
-        magnitudes = [rotary.magnitude] * 2 * self._pairs + [1.0] * unrotated
-        self._frequencies, self._magnitudes = torch.tensor([frequencies, magnitudes], device=device)
-
-    def angles(self, positions: Tensor) -> RopeAngles:
-        angles = positions[:, None] * self._frequencies
-        return RopeAngles(
-            angles.cos() * self._magnitudes, angles.sin() * self._magnitudes, self._pairs
-        )
+        logits = functional.linear(states, self._head).float()
+        if self.model.logit_scale != 1:
+            logits *= self.model.logit_scale
+        if cap := self.model.logit_cap:
+            logits.div_(cap).tanh_().mul_(cap)
+        return logits

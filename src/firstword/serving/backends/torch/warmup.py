@@ -6,15 +6,15 @@ once allocated. After the warm-up, no request waits for a kernel or finds that m
 
 from concurrent.futures import ThreadPoolExecutor
 
-from firstword.serving.backends import Backend
+from firstword.serving.backends.torch.backend import TorchBackend
 from firstword.serving.backends.torch.sampler import MOST_DRAWS
 from firstword.serving.backends.torch.tiling import pages_for
 from firstword.serving.scheduling.sampling import Sampling
 from firstword.serving.scheduling.step import Draw, PageCopy, Segment, Step
 
 
-def warm_up(backend: Backend, vocabulary_size: int) -> None:
-    """It writes to the first page and the last.
+def warm_up(backend: TorchBackend, vocabulary_size: int) -> None:
+    """It writes to the first page and the last of each pool.
 
     Each thread needs a cuBLAS handle and workspace of its own, and PyTorch passes on those of a
     thread that has ended. So this runs on a short-lived thread, and the engine's inherits them.
@@ -23,11 +23,16 @@ def warm_up(backend: Backend, vocabulary_size: int) -> None:
         thread.submit(_run_everything, backend, vocabulary_size).result()
 
 
-def _run_everything(backend: Backend, vocabulary_size: int) -> None:
+def _run_everything(backend: TorchBackend, vocabulary_size: int) -> None:
     everything = Sampling(top_k=2, top_p=0.5, repetition_penalty=2, top_logprobs=1)
     hardest = Draw(everything, 0, {0: 1.0}, [0], b"\xff" * vocabulary_size)
     for count in range(MOST_DRAWS, 0, -1):  # cuBLAS picks the head's kernel by the count of rows.
-        for draw in (hardest, Draw(Sampling(), 0, given=0)):
-            backend.run(Step([Segment(0, 0, [0] * count, [0] * pages_for(count), [draw] * count)]))
+        pages = [0] * pages_for(count + 1)
+        for draw, unsampled in ((hardest, 1), (Draw(Sampling(), 0, given=0), 0)):
+            tokens = [0] * (unsampled + count)
+            backend.run(Step([Segment(0, 0, tokens, pages, [draw] * count, window_pages=pages)]))
     backend.run(Step([], [PageCopy(0, backend.pages - 1)]))
     backend.import_page(0, backend.export_page(0))
+    if backend.window:
+        backend.run(Step([], [PageCopy(0, backend.window.pages - 1, window=True)]))
+        backend.import_page(0, backend.export_page(0, window=True), window=True)

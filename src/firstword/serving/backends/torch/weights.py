@@ -1,8 +1,9 @@
 """Brings a checkpoint's weights to the device, with the matrices that share an input stacked."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,12 +13,13 @@ from torch.nn import functional
 
 from firstword.errors import FirstwordError
 from firstword.serving.backends.torch import reference
-from firstword.serving.backends.torch.kernels import Kernels
+from firstword.serving.backends.torch.kernels import FP8, Kernels
 from firstword.serving.models.architecture import Architecture
+from firstword.serving.models.blocks import Shapes
 from firstword.serving.models.checkpoint import Weights
 from firstword.settings import TorchPrecision
 
-# Of activations, keys and values, and of the weights that are not FP8.
+# Of activations, keys and values, and of the weights that are neither FP8 nor float32.
 DTYPES: dict[TorchPrecision, torch.dtype] = {
     "bf16": torch.bfloat16,
     "f16": torch.float16,
@@ -25,12 +27,14 @@ DTYPES: dict[TorchPrecision, torch.dtype] = {
     "f32": torch.float32,
 }
 FP8_UNIT = 16  # Both sides of an FP8 matrix must be multiples of this.
-_BATCH_WEIGHTS = 1 << 22  # Read at a time, so that the host needs little memory.
+# How their names end.
+_FLOAT32 = ("_norm", "router", "router.bias", "selection_bias", "_scale", "_scales", "sinks")
+_NEVER_FP8 = (".bias", "embedding", "head", "head_keys", "head_values")
+_BATCH_WEIGHTS = 1 << 22  # Read at a time, so that neither host nor device needs much memory.
 
 
-@dataclass(frozen=True, slots=True)
-class Linear:
-    matrix: Tensor  # (outputs, inputs)
+class Linear(NamedTuple):
+    matrix: Tensor  # (outputs, inputs). Those of experts are stacked by rows.
     bias: Tensor | None = None
     scales: Tensor | None = None  # (1, outputs), if the matrix is FP8.
 
@@ -49,96 +53,85 @@ class Linear:
         )
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class LayerWeights:
-    attention_norm: Tensor
-    query_key_value: Linear
-    head_norms: Tensor | None
-    attention_output: Linear
-    attention_output_norm: Tensor | None
-    mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
-    mlp_output_norm: Tensor | None
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ModelWeights:
-    embedding: Tensor
-    layers: list[LayerWeights]
-    final_norm: Tensor
-    head: Tensor
-
-
 def least_size_bytes(model: Architecture, precision: TorchPrecision) -> int:
     """Known before any weight is read, so it supposes that the head is the embedding."""
-    size_bytes = DTYPES[precision].itemsize
     return sum(
-        math.prod(shape) * (1 if precision == "fp8" and name != "embedding" else size_bytes)
+        math.prod(shape) * _dtype(name, shape, precision).itemsize
         for name, shape in model.weight_shapes().items()
         if name != "head"
     )
 
 
+@dataclass(frozen=True, slots=True)
 class Loader:
-    def __init__(
-        self, model: Architecture, source: Weights, precision: TorchPrecision, device: torch.device
-    ) -> None:
-        self._model, self._source, self._precision = model, source, precision
-        self._shapes, self._device = model.weight_shapes(), device
+    shapes: Shapes
+    source: Weights
+    precision: TorchPrecision
+    device: torch.device
+    prefix: str = ""  # Of every name that it is given.
 
-    def load(self) -> ModelWeights:
-        embedding = self._stack("embedding")
-        pairs = zip(self._batches("embedding"), self._batches("head"), strict=True)
-        tied = all(np.array_equal(*pair) for pair in pairs)
-        return ModelWeights(
-            embedding=embedding,
-            layers=[self._layer(f"layers.{index}.") for index in range(len(self._model.layers))],
-            final_norm=self._stack("final_norm"),
-            head=embedding if tied else self._stack("head"),
-        )
+    def under(self, prefix: str) -> Self:
+        return replace(self, prefix=self.prefix + prefix)
 
-    def _layer(self, prefix: str) -> LayerWeights:
-        def linear(*parts: str) -> Linear:
-            return self._linear([prefix + part for part in parts])
+    def tensor(self, *names: str) -> Tensor:
+        return self.linear(*names).matrix
 
-        def norm(*parts: str) -> Tensor:
-            return self._stack(*(f"{prefix}{part}_norm" for part in parts))
+    def optional(self, *names: str) -> Tensor | None:
+        """Stacks those of the weights that the model has."""
+        present = [name for name in names if self.prefix + name in self.shapes]
+        return self.tensor(*present) if present else None
 
-        model = self._model
-        return LayerWeights(
-            attention_norm=norm("attention"),
-            query_key_value=linear("query", "key", "value"),
-            head_norms=norm("query", "key").view(2, -1) if model.query_key_norms else None,
-            attention_output=linear("attention_output"),
-            attention_output_norm=norm("attention_output") if model.output_norms else None,
-            mlp_norm=norm("mlp"),
-            gate_up=linear("gate", "up"),
-            down=linear("down"),
-            mlp_output_norm=norm("mlp_output") if model.output_norms else None,
-        )
+    def linear(self, *names: str, groups: int = 1) -> Linear:
+        """Each weight has `groups` equal runs of rows, one an expert. They are stacked run by run."""
+        names = tuple(self.prefix + name for name in names)
+        height, width = sum(self.shapes[name][0] for name in names), self.shapes[names[0]][1:]
+        dtypes = {_dtype(name, self.shapes[name], self.precision) for name in names}
+        dtype = dtypes.pop() if len(dtypes) == 1 else DTYPES[self.precision]
+        matrix = torch.empty(height, *width, dtype=dtype, device=self.device)
+        scales = torch.empty(1, height, device=self.device) if dtype == FP8 else None
+        for place, rows in self._placed(names, groups, ""):
+            if scales is None:
+                matrix[place] = rows
+            else:
+                matrix[place], scales.T[place] = reference.quantize_fp8(rows)
+        if not any(f"{name}.bias" in self.shapes for name in names):
+            return Linear(matrix, None, scales)
+        bias = matrix.new_zeros(height, dtype=_dtype(f"{names[0]}.bias", (), self.precision))
+        for place, rows in self._placed(names, groups, ".bias"):
+            bias[place] = rows
+        return Linear(matrix, bias, scales)
 
-    def _linear(self, names: list[str]) -> Linear:
-        matrix, biases = self._stack(*names), [f"{name}.bias" for name in names]
-        bias = self._stack(*biases) if biases[0] in self._shapes else None
-        if self._precision != "fp8" or any(side % FP8_UNIT for side in matrix.shape):
-            return Linear(matrix, bias)
-        quantized, scales = reference.quantize_fp8(matrix)
-        return Linear(quantized, bias, scales.view(1, -1))
+    def equal(self, *names: str) -> bool:
+        batches = (self._batches(name, 0, self.shapes[name][0]) for name in names)
+        return all(np.array_equal(*pair) for pair in zip(*batches, strict=True))
 
-    def _stack(self, *names: str) -> Tensor:
-        dtype = torch.float32 if names[0].endswith("_norm") else DTYPES[self._precision]
-        shape = (sum(self._shapes[name][0] for name in names), *self._shapes[names[0]][1:])
-        stacked, done = torch.empty(shape, dtype=dtype, device=self._device), 0
-        for rows in (rows for name in names for rows in self._batches(name)):
-            stacked[done : done + len(rows)] = torch.tensor(rows, device=self._device)
-            done += len(rows)
-        if dtype == torch.float16 and not stacked.isfinite().all():
-            raise FirstwordError(f"{names[0]} has weights too large for f16. Use bf16 or f32.")
-        return stacked
+    def _placed(
+        self, names: Sequence[str], groups: int, suffix: str
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Batches of rows, with their places in the stack. A missing weight leaves a gap."""
+        heights = [self.shapes[name][0] // groups for name in names]
+        for index, name in enumerate(name + suffix for name in names):
+            for group in range(groups if name in self.shapes else 0):
+                at = group * sum(heights) + sum(heights[:index])
+                for rows in self._batches(name, group * heights[index], heights[index]):
+                    yield slice(at, at + len(rows)), self._upload(name, rows)
+                    at += len(rows)
 
-    def _batches(self, name: str) -> Iterator[NDArray[np.float32]]:
-        height, *width = self._shapes[name]
-        size = max(1, _BATCH_WEIGHTS // math.prod(width))
-        for start in range(0, height, size):
-            yield self._source.read(name, start, min(start + size, height))
+    def _batches(self, name: str, first: int, count: int) -> Iterator[NDArray[np.float32]]:
+        size = max(1, _BATCH_WEIGHTS // math.prod(self.shapes[name][1:]))
+        for start in range(first, first + count, size):
+            yield self.source.read(name, start, min(start + size, first + count))
+
+    def _upload(self, name: str, rows: NDArray[np.float32]) -> Tensor:
+        uploaded = torch.tensor(rows, device=self.device)
+        is_f16 = _dtype(name, self.shapes[name], self.precision) == torch.float16
+        if is_f16 and not uploaded.half().isfinite().all():
+            raise FirstwordError(f"{name} has weights too large for f16. Use bf16 or f32.")
+        return uploaded
+
+
+def _dtype(name: str, shape: tuple[int, ...], precision: TorchPrecision) -> torch.dtype:
+    if name.endswith(_FLOAT32):
+        return torch.float32
+    suits_fp8 = not name.endswith(_NEVER_FP8) and not any(side % FP8_UNIT for side in shape)
+    return FP8 if precision == "fp8" and suits_fp8 else DTYPES[precision]

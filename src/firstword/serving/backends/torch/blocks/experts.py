@@ -1,0 +1,46 @@
+import torch
+from torch import Tensor
+
+from firstword.serving.backends.torch.blocks.context import Context, Residual
+from firstword.serving.backends.torch.blocks.mlp import GatedMlp
+from firstword.serving.backends.torch.weights import Loader
+from firstword.serving.models.blocks import Experts
+
+
+class ExpertsBlock:
+    def __init__(self, block: Experts, weights: Loader) -> None:
+        self._block, self._norm = block, weights.tensor("mlp_norm")
+        self._router_norm = weights.tensor("router_norm") if block.branch_norms else self._norm
+        self._router = weights.linear("router")
+        self._selection_bias = weights.optional("selection_bias")
+        self._expert_scales = weights.optional("expert_scales")
+        self._experts_norm = weights.optional("experts_norm")
+        self._gate_up = weights.linear("expert_gate", "expert_up", groups=block.count)
+        self._down = weights.linear("expert_down", groups=block.count)
+        self._experts_output_norm = weights.optional("experts_output_norm")
+        shared = weights.under("shared_")
+        self._shared = GatedMlp(block.activation, shared) if block.shared_size else None
+        self._shared_output_norm = shared.optional("output_norm")
+        self._output_norm = weights.optional("mlp_output_norm")
+
+    def forward(self, residual: Residual, context: Context) -> None:
+        def norm(rows: Tensor, gains: Tensor | None) -> Tensor:
+            return rows if gains is None else kernels.norm(rows, gains, epsilon, normed.dtype)
+
+        kernels, epsilon, normed = context.kernels, context.epsilon, residual.read(self._norm)
+        exact = kernels.norm(residual.total, self._router_norm, epsilon, torch.float32)
+        own = normed if self._experts_norm is None else norm(residual.total, self._experts_norm)
+        delta = self._routed(own, self._router.apply(exact, kernels), context)
+        if self._shared:
+            delta = norm(delta, self._experts_output_norm)
+            delta += norm(self._shared.apply(normed, kernels), self._shared_output_norm)
+        residual.add(delta, self._output_norm)
+
+    def _routed(self, rows: Tensor, logits: Tensor, context: Context) -> Tensor:
+        block, kernels = self._block, context.kernels
+        experts, weights = kernels.route(
+            logits, block, self._selection_bias, self._expert_scales, context.table.slots
+        )
+        groups = kernels.sort_by_expert(experts, block.count)
+        gated = kernels.gate(kernels.grouped_linear(rows, *self._gate_up, groups), block.activation)
+        return kernels.sum_experts(kernels.grouped_linear(gated, *self._down, groups), weights)
