@@ -1,6 +1,6 @@
 #pragma once
 
-#include <span>
+#include <array>
 
 #include "model.h"
 #include "rows.h"
@@ -8,30 +8,59 @@
 
 namespace firstword {
 
-// Paged attention for the tokens of one step. It owns no keys or values: those lie in `kv_pool`,
+using KvPools = std::array<KvPool, 2>;  // for Segment::pages, and for Segment::window_pages
+
+// How one layer attends.
+struct Heads {
+    int heads, kv_heads, head_size;
+    int window;  // how many tokens a query sees, itself included
+    int rotary;  // an index into Model::rotaries
+    float scale;
+    float query_strength;  // see QueryScaling
+    int query_period;
+    bool stores;  // otherwise it reads the keys and values of an earlier layer
+    int pool;
+    size_t page_offset;                          // of its first KV head
+    const float *query_norm, *key_norm, *sinks;  // optional
+    bool value_norm;
+
+    int group() const { return heads / kv_heads; }  // the query heads that share a KV head
+};
+
+struct HeadRows {
+    const float* first;
+    size_t token_stride, head_stride;
+
+    const float* at(int token, int head) const {
+        return first + token * token_stride + head * head_stride;
+    }
+};
+
+// Paged attention for the tokens of one step. It owns no keys or values: those lie in the pools,
 // as [page][layer][head].
 class Attention {
   public:
-    Attention(const Model& model, std::byte* kv_pool, const Kernels& kernels, ThreadPool& pool)
-        : model_(model), shape_(model.shape), kv_pool_(kv_pool), kernels_(kernels), pool_(pool) {}
+    Attention(std::vector<Rotary> rotaries, const KvPools& kv_pools, int number_bytes,
+              float norm_epsilon, const Kernels& kernels, ThreadPool& pool);
 
-    void begin_step(std::span<const Segment* const> segments);
+    Heads add_layer(const Source& source);
 
-    // Takes the queries, keys and values of the first `tokens`, and writes the last two to pages.
-    void store(int layer, int tokens, const Rows<float>& query_keys, const Rows<float>& values);
+    // Throws unless it has every page that a layer will read or write.
+    void check_pages(const Segment& segment) const;
 
-    // Attends for every token of the segments, or only for those that need logits. They must be
-    // the first of the step's.
-    void attend(int layer, std::span<const Segment* const> segments, bool outputs_only);
+    void begin_step(std::span<const Token> tokens);
 
-    // The output for the index-th token that `attend` covered. Call it once for each, in parallel.
-    void result(int index, float* heads);
+    // Takes the tokens' queries, keys and values, and writes the last two to pages.
+    void store(const Heads& layer, std::span<const Token> tokens, HeadRows queries, HeadRows keys,
+               HeadRows values);
+
+    // For some of those tokens, which must be consecutive within each segment.
+    void attend(const Heads& layer, std::span<const Token> tokens);
+
+    // An output for the index-th of those. Call it once for each, in parallel.
+    const float* result(const Heads& layer, int index, int head);
 
   private:
-    struct Token {
-        const Segment* segment;
-        int position;
-    };
     // Consecutive tokens, with all the query heads of one KV head, against a range of spans.
     struct Task {
         int first_token, tokens, kv_head, first_span, end_span, first_partial;
@@ -42,24 +71,32 @@ class Attention {
         int first, kv_stride, count, stride;
     };
 
-    HeadPage* head_page(int page, int layer, int kv_head) const;
-    Scale quantize(int layer, int token, HeadKind kind, const float* head,
+    HeadFormat format(const Heads& layer) const {
+        return {round_up(layer.head_size, 16), number_bytes_};
+    }
+    HeadPage* head_page(const Heads& layer, const Segment& segment, int page, int kv_head) const;
+    Scale quantize(const Heads& layer, const Token& token, HeadKind kind, const float* head,
                    std::byte* numbers) const;
-    void plan(int first_token, int tokens, int window);
-    SpanPages pages_of(const Task& task, int span, int layer) const;
-    void run(int index, int layer);
-    int first_key(int token, int window) const;
+    void store_kv(const Heads& layer, const Token& token, int kv_head, const float* key,
+                  const float* value) const;
+    void plan(const Heads& layer, int first_token, int tokens);
+    SpanPages pages_of(const Heads& layer, const Task& task, int span) const;
+    void run(const Heads& layer, int index);
+    int first_key(const Heads& layer, int token) const;
 
-    const Model& model_;
-    const Shape& shape_;
-    std::byte* kv_pool_;
+    const std::vector<Rotary> rotaries_;
+    const KvPools kv_pools_;
+    const int number_bytes_;
+    const float norm_epsilon_;
     const Kernels& kernels_;
     ThreadPool& pool_;
+    std::array<int, 2> widest_windows_ = {};  // by pool; zero if no layer uses it
 
-    std::vector<Token> tokens_;
-    Rows<float> rope_;         // [token, rotary]: cosines, then sines
-    Rows<std::byte> queries_;  // [token, head]
+    int step_tokens_ = 0;
+    Rows<float> rope_;         // [Token::number, rotary]: cosines, then sines
+    Rows<std::byte> queries_;  // [Token::number, head]
     Rows<Scale> query_scales_;
+    std::span<const Token> tokens_;  // those that attend
     std::vector<Task> tasks_;
     std::vector<Result> results_;
     std::vector<Partial> partials_;

@@ -8,7 +8,6 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "division.h"
 #include "packing.h"
 #include "self_check.h"
 #include "transformer.h"
@@ -22,15 +21,41 @@ namespace {
 template <class T>
 using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 
-// Finds a model's arrays by name in a dictionary, which must outlive the model.
-struct Weights {
-    nb::dict arrays;
-    std::map<std::string, Format> formats;
+// A model's arrays in a dictionary, which must outlive the model.
+class NamedArrays : public Weights {
+  public:
+    NamedArrays(nb::dict arrays, std::map<std::string, Format> formats)
+        : arrays_(arrays), formats_(std::move(formats)) {}
 
+    const float* vector(const std::string& name, int size) override {
+        return required<const float>(name, size);
+    }
+
+    Matrix matrix(const std::string& name, int rows, int columns, Stack stack) override {
+        if (!formats_.contains(name)) throw std::invalid_argument(name + " has no format");
+        const Format format = formats_.at(name);
+        const size_t count = stack.count;
+        const size_t inputs = (stack.own_inputs ? count : 1) * round_up(columns, kGroupSize);
+        const bool floats = format == Format::kF32;
+        if (format == Format::kQ8Rows && columns > kMostColumns) {
+            throw std::invalid_argument(name + " has too many columns for its format");
+        }
+        return {format,
+                rows,
+                columns,
+                reinterpret_cast<const std::byte*>(
+                    required<const uint8_t>(name, count * packed_bytes(format, rows, columns))),
+                floats ? nullptr : required<const float>(name + ".balance", inputs),
+                optional<const float>(name + ".bias", count * round_up(rows, kPanelRows)),
+                floats ? nullptr : optional<float>(name + ".energy", inputs),
+                stack.own_inputs};
+    }
+
+  private:
     template <class T>
     T* optional(const std::string& name, size_t size) const {
-        if (!arrays.contains(name.c_str())) return nullptr;
-        const auto array = nb::cast<Array<T>>(arrays[name.c_str()], /*convert=*/false);
+        if (!arrays_.contains(name.c_str())) return nullptr;
+        const auto array = nb::cast<Array<T>>(arrays_[name.c_str()], /*convert=*/false);
         if (array.size() != size) throw std::invalid_argument(name + " has the wrong size");
         return array.data();
     }
@@ -41,81 +66,14 @@ struct Weights {
         throw std::invalid_argument(name + " is missing");
     }
 
-    Matrix matrix(const std::string& name, int rows, int columns) const {
-        const Format format = formats.at(name);
-        const int inputs = round_up(columns, kGroupSize);
-        const bool floats = format == Format::kF32;
-        if (format == Format::kQ8Rows && columns > kMostColumns) {
-            throw std::invalid_argument(name + " has too many columns for its format");
-        }
-        return {format,
-                rows,
-                columns,
-                reinterpret_cast<const std::byte*>(
-                    required<const uint8_t>(name, packed_bytes(format, rows, columns))),
-                floats ? nullptr : required<const float>(name + ".balance", inputs),
-                optional<const float>(name + ".bias", round_up(rows, kPanelRows)),
-                floats ? nullptr : optional<float>(name + ".energy", inputs)};
-    }
+    nb::dict arrays_;
+    std::map<std::string, Format> formats_;
 };
 
-Layer read_layer(const Weights& weights, const std::string& prefix, const Shape& shape,
-                 int mlp_size, int rotary, int window) {
-    const int hidden = shape.hidden_size, head = shape.head_size;
-    const auto gains = [&](const char* name, int size) {
-        return weights.optional<const float>(prefix + name, size);
-    };
-    const Layer layer = {
-        .attention_norm = weights.required<const float>(prefix + "attention_norm", hidden),
-        .query_key =
-            weights.matrix(prefix + "query_key", (shape.heads + shape.kv_heads) * head, hidden),
-        .value = weights.matrix(prefix + "value", shape.kv_heads * head, hidden),
-        .query_norm = gains("query_norm", head),
-        .key_norm = gains("key_norm", head),
-        .rotary = rotary,
-        .window = window,
-        .attention_output = weights.matrix(prefix + "attention_output", hidden, shape.heads * head),
-        .attention_output_norm = gains("attention_output_norm", hidden),
-        .mlp_norm = weights.required<const float>(prefix + "mlp_norm", hidden),
-        .gate_up = weights.matrix(prefix + "gate_up", 2 * round_up(mlp_size, kPanelRows), hidden),
-        .down = weights.matrix(prefix + "down", hidden, mlp_size),
-        .mlp_output_norm = gains("mlp_output_norm", hidden),
-    };
-    if (input_group_bytes(layer.query_key.format) != input_group_bytes(layer.value.format)) {
-        throw std::invalid_argument("queries and values must read the same kind of input");
-    }
-    return layer;
-}
-
-Model read_model(const Weights& weights, const Shape& shape, int mlp_size, int vocabulary,
-                 const std::vector<Rotary>& rotaries,
-                 const std::vector<std::pair<int, int>>& layers) {
-    const auto within = [](long size, long most) { return size > 0 && size <= most; };
-    bool valid = within(shape.hidden_size, 1 << 20) && within(mlp_size, 1 << 20) &&
-                 within(vocabulary, 1 << 24) && within(shape.head_size, kLargestHead) &&
-                 within(shape.kv_heads, 1 << 10) && shape.heads % shape.kv_heads == 0 &&
-                 within(shape.group(), kMostQueries) && !layers.empty() &&
-                 (shape.kv_bits == 8 || shape.kv_bits == 16);
-    for (const Rotary& rotary : rotaries)
-        valid &= 2 * std::ssize(rotary.frequencies) <= shape.head_size;
-    for (const auto& [rotary, window] : layers)
-        valid &= size_t(rotary) < rotaries.size() && window > 0;
-    if (!valid) throw std::invalid_argument("the model's shape is outside what the kernels take");
-
-    const char* embedding = weights.arrays.contains("embedding") ? "embedding" : "head";
-    if (weights.formats.at(embedding) == Format::kQ4)
-        throw std::invalid_argument("embeddings need 8 bits");
-    Model model = {shape,
-                   rotaries,
-                   {},
-                   weights.required<const float>("final_norm", shape.hidden_size),
-                   weights.matrix(embedding, vocabulary, shape.hidden_size),
-                   weights.matrix("head", vocabulary, shape.hidden_size)};
-    for (const auto& [rotary, window] : layers) {
-        const std::string prefix = "layers." + std::to_string(model.layers.size()) + ".";
-        model.layers.push_back(read_layer(weights, prefix, shape, mlp_size, rotary, window));
-    }
-    return model;
+// [page][byte]
+KvPool as_pool(const Array<uint8_t>& pages) {
+    require(pages.ndim() == 2, "a pool has a row for each page");
+    return {std::as_writable_bytes(std::span(pages.data(), pages.size())), pages.shape(1)};
 }
 
 const Kernels& kernels_named(const std::string& name) {
@@ -142,7 +100,6 @@ std::pair<int, std::vector<SampleTuple>> run(Transformer& transformer,
                                              const std::vector<Draw>& draws, const Flag* interrupt,
                                              std::optional<Array<float>> logits,
                                              std::optional<Array<float>> residuals) {
-    const Model& model = transformer.model();
     const auto data_of = [](const auto& array, size_t rows, size_t width) {
         if (array && array->size() != rows * width) {
             throw std::invalid_argument("an array does not match the step");
@@ -153,12 +110,12 @@ std::pair<int, std::vector<SampleTuple>> run(Transformer& transformer,
     size_t tokens = 0;
     for (const auto& [segment, resumed] : bound) {
         segments.push_back(segment);
-        segments.back().residuals = data_of(resumed, segment.length(), model.shape.hidden_size);
+        segments.back().residuals = data_of(resumed, segment.length(), transformer.hidden_size());
         tokens += segment.length();
     }
     const Step step = {segments, draws, interrupt ? &interrupt->raised : nullptr,
-                       data_of(logits, draws.size(), model.head.rows),
-                       data_of(residuals, tokens, model.shape.hidden_size)};
+                       data_of(logits, draws.size(), transformer.vocabulary_size()),
+                       data_of(residuals, tokens, transformer.hidden_size())};
     nb::gil_scoped_release released;
     const auto [layers_done, samples] = transformer.run(step);
     std::vector<SampleTuple> tuples;
@@ -172,22 +129,20 @@ void bind_records(nb::module_& module) {
         .value("q8", Format::kQ8)
         .value("q4", Format::kQ4)
         .value("q8_rows", Format::kQ8Rows);
-    nb::enum_<Activation>(module, "Activation")
-        .value("silu", Activation::kSilu)
-        .value("gelu_tanh", Activation::kGeluTanh);
-    nb::class_<Shape>(module, "Shape")
-        .def(nb::init<int, int, int, int, float, float, float, Activation, int>())
-        .def("page_bytes", &Shape::page_bytes);
+    nb::class_<Model>(module, "Model")
+        .def(nb::init<Options, std::vector<Rotary>, decltype(Model::layers)>());
     nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, float>());
     nb::class_<BoundSegment>(module, "Segment")
         .def(
             "__init__",
             [](BoundSegment* self, int start, std::vector<int> tokens, std::vector<int> pages,
-               int outputs, int layers_done, std::optional<Array<const float>> residuals) {
-                new (self) BoundSegment{
-                    {start, std::move(tokens), std::move(pages), outputs, layers_done}, residuals};
+               int outputs, std::vector<int> window_pages, int layers_done,
+               std::optional<Array<const float>> residuals) {
+                new (self) BoundSegment{{start, std::move(tokens), std::move(pages), outputs,
+                                         layers_done, nullptr, std::move(window_pages)},
+                                        residuals};
             },
-            "start"_a, "tokens"_a, "pages"_a, "outputs"_a, "layers_done"_a = 0,
+            "start"_a, "tokens"_a, "pages"_a, "outputs"_a, "window_pages"_a, "layers_done"_a = 0,
             "residuals"_a = nb::none());
     nb::class_<Draw>(module, "Draw")
         .def(nb::init<>())
@@ -216,18 +171,21 @@ void bind_packing(nb::module_& module) {
     module.attr("GROUP_SIZE") = kGroupSize;
     module.def("packed_bytes", packed_bytes);
     module.def("pack", [](Format format, Array<const float> weights, Array<uint8_t> tiles,
-                          ThreadPool& pool) {
+                          ThreadPool& pool, bool rough) {
         if (weights.ndim() != 2 ||
             tiles.size() != packed_bytes(format, weights.shape(0), weights.shape(1))) {
             throw std::invalid_argument("the tiles do not match the weights");
         }
         nb::gil_scoped_release released;
-        pack(format, weights.data(), weights.shape(0), weights.shape(1), tiles.data(), pool);
+        pack(format, weights.data(), weights.shape(0), weights.shape(1), tiles.data(), pool, rough);
     });
 }
 
 void bind_transformer(nb::module_& module) {
     module.attr("PAGE_TOKENS") = kPageTokens;
+    module.def("head_page_bytes", [](int head_size, int number_bytes) {
+        return HeadPage::bytes({round_up(head_size, 16), number_bytes});
+    });
     module.def("instruction_sets", [] {
         std::vector<std::string> names;
         for (const Kernels* kernels : available_kernels()) names.emplace_back(kernels->name);
@@ -242,24 +200,22 @@ void bind_transformer(nb::module_& module) {
     nb::class_<Transformer>(module, "Transformer")
         .def(
             "__init__",
-            [](Transformer* self, nb::dict arrays, Array<uint8_t> kv_pool, ThreadPool& pool,
-               std::map<std::string, Format> formats, const Shape& shape, int mlp_size,
-               int vocabulary, const std::vector<Rotary>& rotaries,
-               const std::vector<std::pair<int, int>>& layers, const std::string& instruction_set) {
+            [](Transformer* self, nb::dict arrays, Array<uint8_t> kv_pool,
+               Array<uint8_t> window_pool, ThreadPool& pool, std::map<std::string, Format> formats,
+               const Model& model, const std::string& instruction_set) {
                 const Kernels& kernels = kernels_named(instruction_set);
                 for (const auto& [name, format] : formats) {
                     if (format == Format::kQ8Rows && kernels.q8_format != format) {
                         throw std::invalid_argument(name + " was packed for other kernels");
                     }
                 }
-                new (self) Transformer(
-                    read_model({arrays, formats}, shape, mlp_size, vocabulary, rotaries, layers),
-                    std::as_writable_bytes(std::span(kv_pool.data(), kv_pool.size())), kernels,
-                    pool);
+                NamedArrays weights(arrays, std::move(formats));
+                new (self) Transformer(model, weights, {as_pool(kv_pool), as_pool(window_pool)},
+                                       kernels, pool);
             },
-            "arrays"_a, "kv_pool"_a.noconvert(), "pool"_a, "formats"_a, "shape"_a, "mlp_size"_a,
-            "vocabulary"_a, "rotaries"_a, "layers"_a, "instruction_set"_a, nb::keep_alive<1, 2>(),
-            nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
+            "arrays"_a, "kv_pool"_a.noconvert(), "window_pool"_a.noconvert(), "pool"_a, "formats"_a,
+            "model"_a, "instruction_set"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(),
+            nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>())
         .def("run", run, "segments"_a, "draws"_a, "interrupt"_a = nb::none(),
              "logits"_a.noconvert() = nb::none(), "residuals"_a.noconvert() = nb::none());
 }

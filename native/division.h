@@ -26,13 +26,15 @@ constexpr int block_tokens(int tokens, size_t token_bytes, int row_tasks, int ti
     return std::min(for_cache, run_length(tokens, wanted_blocks, tile));
 }
 
-constexpr int kMostQueries = 96;  // of one task, which reads its keys once for all of them
+constexpr int kMostQueries = 96;    // of one task, which reads its keys once for all of them
+constexpr int kLargestGroup = 128;  // the query heads of one KV head are never split
 
 // A task of attention is this many tokens of a segment, with the `group` query heads of a KV head.
 constexpr int attention_tokens(int tokens, int kv_heads, int group, int tile, int threads) {
     const int unit = std::max(1, std::min(tile, kMostQueries) / group);
     const int wanted_runs = divide_up(kTasksAThread * threads, kv_heads);
-    return std::min(kMostQueries / group / unit * unit, run_length(tokens, wanted_runs, unit));
+    return std::min(std::max(1, kMostQueries / group) / unit * unit,
+                    run_length(tokens, wanted_runs, unit));
 }
 
 // If those are still too few, as in a decode, each span of keys is a task too: flash-decoding.

@@ -116,7 +116,7 @@ constexpr int kPageTokens = 16;
 constexpr int kBlockTokens = 64;
 constexpr int kSpanPages = 16;
 constexpr int kSpanTokens = kSpanPages * kPageTokens;  // attention splits only at multiples of this
-constexpr int kLargestHead = 256;
+constexpr int kLargestHead = 576;
 
 enum class HeadKind { kQuery, kKey, kValue };
 

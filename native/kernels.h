@@ -25,8 +25,13 @@ struct Inputs {
 // A kernel may read this many groups past the last token's, and ignores what it finds.
 constexpr int kInputSlack = 32;
 
-// What becomes of a product. The last two write activation(first panel) * second panel.
-enum class Write { kStore, kAdd, kSiluGate, kGeluTanhGate };
+// g * sigmoid(linear * g + cubic * g^3) * (u + up_offset), after g and u are clamped to `limit`.
+struct Activation {
+    float linear, cubic, limit, up_offset;
+};
+
+// What becomes of a product. kGate writes the activation of its first panel and its second.
+enum class Write { kStore, kAdd, kGate };
 
 constexpr int kProductPanels = 2;
 constexpr int kProductRows = kProductPanels * kPanelRows;
@@ -42,6 +47,7 @@ struct Product {
     Write write;
     float* outputs;  // [token * output_stride + row]
     size_t output_stride;
+    Activation activation = {};
 };
 
 struct Query {
@@ -92,6 +98,8 @@ struct Kernels {
 
     // In the following, `count` is a multiple of 16.
     float (*sum_squares)(const float* values, int count);
+    void (*add_scaled)(const float* values, float scale, int count, float* sums);
+    void (*soft_cap)(float* values, int count, float cap);  // cap * tanh(value / cap)
     float (*largest)(const float* values, int count);
     // sum(exp((value - top) * inverse_temperature)) over the values above `floor`
     float (*mass_above)(const float* values, int count, float floor, float top,
@@ -99,6 +107,7 @@ struct Kernels {
 };
 
 extern const Kernels kReferenceKernels;
+float activate(const Activation& activation, float gate, float up);  // in scalar code
 
 // Those that this CPU and its system allow, the fastest first and the reference kernels last.
 std::vector<const Kernels*> available_kernels();

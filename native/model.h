@@ -1,14 +1,21 @@
-// An architecture as data. It points into memory that the caller owns and has checked for size.
+// An architecture as data, as `models/blocks.py` defines it, and the way to its weights.
 #pragma once
 
+#include <map>
+#include <span>
+#include <stdexcept>
+#include <string>
 #include <vector>
 
 #include "kernels.h"
 
 namespace firstword {
 
-enum class Activation { kSilu, kGeluTanh };
+inline void require(bool condition, const char* fault) {
+    if (!condition) throw std::invalid_argument(fault);
+}
 
+// It may be the first of a stack of equal matrices, one for each expert or head.
 struct Matrix {
     Format format = Format::kF32;
     int rows = 0, columns = 0;
@@ -16,49 +23,96 @@ struct Matrix {
     const float* balance = nullptr;  // multiplies each input, and the weights are divided by it
     const float* bias = nullptr;     // optional, padded to whole panels
     float* energy = nullptr;         // optional: receives each input's sum of squares
+    bool own_inputs = false;         // each of the stack has its own balance and energy
 
     int panels() const { return divide_up(rows, kPanelRows); }
     int groups() const { return divide_up(columns, kGroupSize); }
+
+    Matrix operator[](size_t index) const {
+        Matrix one = *this;
+        one.tiles += index * panels() * panel_bytes(format, groups());
+        if (bias) one.bias += index * panels() * kPanelRows;
+        if (own_inputs && balance) one.balance += index * groups() * kGroupSize;
+        if (own_inputs && energy) one.energy += index * groups() * kGroupSize;
+        return one;
+    }
 };
+
+// For two matrices that multiply one encoding. The second may be empty.
+inline void require_same_inputs(const Matrix& first, const Matrix& second) {
+    require(!second.rows || input_group_bytes(first.format) == input_group_bytes(second.format),
+            "matrices that share their inputs must read the same kind");
+}
+
+struct Stack {
+    int count = 1;
+    bool own_inputs = false;
+};
+
+// Finds weights by name, in memory that outlives the model. It throws unless they have that size.
+class Weights {
+  public:
+    virtual ~Weights() = default;
+    virtual const float* vector(const std::string& name, int size) = 0;
+    virtual Matrix matrix(const std::string& name, int rows, int columns, Stack stack) = 0;
+};
+
+using Options = std::map<std::string, double>;  // one that is left out is zero
 
 struct Rotary {
     std::vector<float> frequencies;  // RoPE's, one for each pair of rotated dimensions
     float magnitude = 1;
 };
 
-struct Layer {
-    const float* attention_norm;
-    Matrix query_key;  // the rows of the queries, then those of the keys
-    Matrix value;
-    const float* query_norm;  // optional, like key_norm and the two output norms
-    const float* key_norm;
-    int rotary;  // an index into Model::rotaries
-    int window;  // how many tokens a query sees, itself included
-    Matrix attention_output;
-    const float* attention_output_norm;
-    const float* mlp_norm;
-    Matrix gate_up;  // a panel of the gate, then the same panel of the up projection, and so on
-    Matrix down;
-    const float* mlp_output_norm;
-};
-
-struct Shape {
-    int hidden_size, heads, kv_heads, head_size;
-    float embedding_scale, norm_epsilon, attention_scale;
-    Activation activation;
-    int kv_bits;  // 8 or 16
-
-    int group() const { return heads / kv_heads; }  // the query heads that share a KV head
-    HeadFormat head() const { return {round_up(head_size, 16), kv_bits / 8}; }
-    size_t page_bytes(size_t layers) const { return layers * kv_heads * HeadPage::bytes(head()); }
-};
-
 struct Model {
-    Shape shape;
+    Options options;
     std::vector<Rotary> rotaries;
-    std::vector<Layer> layers;
-    const float* final_norm;
-    Matrix embedding, head;  // the same matrix, if they are tied
+    std::vector<std::vector<std::pair<std::string, Options>>> layers;  // each block's kind first
+};
+
+// What one part of a model is built from. Every size is checked as it is read.
+class Source {
+  public:
+    Source(const Options& options, Weights& weights, std::string prefix = "")
+        : options_(options), weights_(weights), prefix_(std::move(prefix)) {}
+
+    double number(const std::string& name) const {
+        const auto found = options_.find(name);
+        return found == options_.end() ? 0 : found->second;
+    }
+    float real(const std::string& name) const { return static_cast<float>(number(name)); }
+    bool flag(const std::string& name) const { return number(name) != 0; }
+    template <class Whole = int>
+    Whole size(const std::string& name, double least = 1, double most = 1 << 20) const {
+        if (number(name) >= least && number(name) <= most) return static_cast<Whole>(number(name));
+        throw std::invalid_argument(prefix_ + name + " is outside what the kernels take");
+    }
+    Activation activation() const {
+        return {real("activation.linear"), real("activation.cubic"), real("activation.limit"),
+                real("activation.up_offset")};
+    }
+
+    const float* vector(const std::string& name, int size, bool present = true) const {
+        return present ? weights_.vector(prefix_ + name, size) : nullptr;
+    }
+    Matrix matrix(const std::string& name, int rows, int columns, Stack stack = {}) const {
+        return weights_.matrix(prefix_ + name, rows, columns, stack);
+    }
+    // A panel of the gate, then the same panel of the up projection, and so on.
+    Matrix gate_up(const std::string& name, int size, int columns, Stack stack = {}) const {
+        return matrix(name, 2 * round_up(size, kPanelRows), columns, stack);
+    }
+
+  private:
+    const Options& options_;
+    Weights& weights_;
+    std::string prefix_;
+};
+
+// Keys and values. Sliding layers may have a second pool, so that their pages can be freed apart.
+struct KvPool {
+    std::span<std::byte> memory;
+    size_t page_bytes = 0;
 };
 
 // Consecutive tokens of one sequence, within a step.
@@ -71,8 +125,17 @@ struct Segment {
     // them.
     int layers_done = 0;
     const float* residuals = nullptr;
+    std::vector<int> window_pages = {};  // in the second pool; those before the window are unread
 
     int length() const { return static_cast<int>(tokens.size()); }
+};
+
+struct Token {
+    const Segment* segment;
+    int position;
+    int number;  // its place among all the tokens of the step
+
+    int id() const { return segment->tokens[position - segment->start]; }
 };
 
 }  // namespace firstword

@@ -38,6 +38,14 @@ inline void hadamard(float* group, int size = kGroupSize) {
     }
 }
 
+int weight_at(const auto& tile, int row, int quad, int byte) {
+    return tile.quads[quad][row][byte] - kWeightOffset;
+}
+
+inline int weight_at(const Q4Tile& tile, int row, int quad, int byte) {
+    return kQ4Levels[tile.quad_pairs[quad / 2][row][byte] >> (quad % 2 * 4) & 15];
+}
+
 constexpr float kSmallestScale = 1e-30f;  // stands in for zero, which has no inverse
 
 }  // namespace firstword

@@ -92,10 +92,11 @@ Fit fit_levels(const Group& weights, float scale) {
 }
 
 // The error is a jagged function of the scale, so try many around the one that suits a Gaussian.
-float search_q4_scale(const Group& weights) {
+float search_q4_scale(const Group& weights, bool rough) {
     constexpr float kLevelsPerDeviation = 11.5f;
     const float usual = length(weights.data(), kGroupSize) / 8 / kLevelsPerDeviation;
     if (!(usual > kSmallestScale)) return kSmallestScale;
+    if (rough) return usual;
     Fit best = {usual, 0};
     for (float factor = 0.76f; factor < 1.3f; factor *= 1.06f) {
         for (float sign : {1.0f, -1.0f}) {
@@ -106,9 +107,9 @@ float search_q4_scale(const Group& weights) {
     return fit_levels(weights, best.scale).scale;
 }
 
-void pack_row(const Group& original, int row, Q4Tile& tile) {
+void pack_row(const Group& original, int row, Q4Tile& tile, bool rough) {
     const Group weights = transformed(original);
-    tile.scales[row] = to_bfloat16_up(search_q4_scale(weights));
+    tile.scales[row] = to_bfloat16_up(search_q4_scale(weights, rough));
     const float inverse = 1 / from_bfloat16(tile.scales[row]);
     const auto index = [&](int quad, int byte) {
         return kNearestLevel[half_step(weights[element_at(quad, byte)] * inverse)];
@@ -120,10 +121,10 @@ void pack_row(const Group& original, int row, Q4Tile& tile) {
     }
 }
 
-template <class Tile>
+template <class Tile, auto... kOptions>
 void pack_groups(std::vector<Group>& groups, int row, std::byte* panel) {
     for (size_t i = 0; i < groups.size(); ++i) {
-        pack_row(groups[i], row, reinterpret_cast<Tile*>(panel)[i]);
+        pack_row(groups[i], row, reinterpret_cast<Tile*>(panel)[i], kOptions...);
     }
 }
 
@@ -137,9 +138,7 @@ void pack_whole_row(std::vector<Group>& groups, int row, std::byte* panel) {
 }
 
 void read_bytes(const auto& tile, int row, float scale, const float* balance, float* weights) {
-    for (int i = 0; i < kGroupSize; ++i) {
-        weights[i] = tile.quads[i % kQuads][row][i / kQuads] - kWeightOffset;
-    }
+    for (int i = 0; i < kGroupSize; ++i) weights[i] = weight_at(tile, row, i % kQuads, i / kQuads);
     hadamard(weights);
     for (int i = 0; i < kGroupSize; ++i) weights[i] *= scale * balance[i];
 }
@@ -158,6 +157,10 @@ void unpack_row(const Matrix& matrix, int row, float* weights) {
             const auto& tile = reinterpret_cast<const Q8Tile*>(panel)[group];
             read_bytes(tile, row, from_bfloat16(tile.scales[row]), matrix.balance + first,
                        weights + first);
+        } else if (matrix.format == Format::kQ4) {
+            const auto& tile = reinterpret_cast<const Q4Tile*>(panel)[group];
+            read_bytes(tile, row, from_bfloat16(tile.scales[row]), matrix.balance + first,
+                       weights + first);
         } else {
             const auto& tile = reinterpret_cast<const RowTile*>(panel + sizeof(RowScales))[group];
             read_bytes(tile, row, reinterpret_cast<const RowScales*>(panel)->scales[row],
@@ -170,12 +173,13 @@ size_t packed_bytes(Format format, int rows, int columns) {
     return divide_up(rows, kPanelRows) * panel_bytes(format, divide_up(columns, kGroupSize));
 }
 
-void pack(Format format, const float* weights, int rows, int columns, void* tiles,
-          ThreadPool& pool) {
+void pack(Format format, const float* weights, int rows, int columns, void* tiles, ThreadPool& pool,
+          bool rough) {
     const auto pack_one = format == Format::kF32  ? pack_groups<F32Tile>
                           : format == Format::kQ8 ? pack_groups<Q8Tile>
-                          : format == Format::kQ4 ? pack_groups<Q4Tile>
-                                                  : pack_whole_row;
+                          : format == Format::kQ4
+                              ? (rough ? pack_groups<Q4Tile, true> : pack_groups<Q4Tile, false>)
+                              : pack_whole_row;
     pool.for_each(divide_up(rows, kPanelRows), [&](int panel) {
         std::vector<Group> groups(divide_up(columns, kGroupSize));
         for (int row = panel * kPanelRows; row < (panel + 1) * kPanelRows; ++row) {

@@ -38,11 +38,24 @@ inline float* scratch_row(size_t width) {
     return scratch[0];
 }
 
-// Root-mean-square normalization. `values` is padded with zeros to a multiple of 16.
+// Whole groups, and a cache line more, so that rows do not all fall into the same cache sets.
+inline int padded(int width) { return round_up(width, kGroupSize) + 16; }
+
+inline void scale_row(float* values, int size, float factor) {
+    for (int i = 0; i < size; ++i) values[i] *= factor;
+}
+
+inline float inverse_rms(const Kernels& kernels, const float* values, int size, float epsilon) {
+    const int whole = size - size % 16;
+    float squares = kernels.sum_squares(values, whole);
+    for (int i = whole; i < size; ++i) squares += values[i] * values[i];
+    return 1 / std::sqrt(squares / size + epsilon);
+}
+
+// Root-mean-square normalization.
 inline void normalize(const Kernels& kernels, const float* values, int size, const float* gains,
                       float epsilon, float* normalized) {
-    const float mean_square = kernels.sum_squares(values, round_up(size, 16)) / size;
-    const float factor = 1 / std::sqrt(mean_square + epsilon);
+    const float factor = inverse_rms(kernels, values, size, epsilon);
     for (int i = 0; i < size; ++i) normalized[i] = values[i] * factor * gains[i];
 }
 

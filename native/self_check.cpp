@@ -3,7 +3,6 @@
 #include <numeric>
 
 #include "packing.h"
-#include "transformer.h"
 
 namespace firstword {
 namespace {
@@ -11,10 +10,8 @@ namespace {
 // A prefill that fills every tile and leaves a remainder, and then a decode.
 constexpr int kPrefillTokens = 37, kPages = divide_up(kPrefillTokens + 1, kPageTokens);
 
-std::vector<float> toy_logits(const Model& model, const Kernels& kernels) {
-    std::vector<std::byte> kv(kPages * model.shape.page_bytes(model.layers.size()));
-    ThreadPool pool(1);
-    Transformer transformer(model, kv, kernels, pool);
+std::vector<float> toy_logits(ToyModel& toy, const Kernels& kernels) {
+    ToyRunner runner(toy, kernels, kPages, 1);
     std::vector<int> tokens(kPrefillTokens), pages(kPages);
     std::iota(tokens.begin(), tokens.end(), 0);
     std::iota(pages.begin(), pages.end(), 0);
@@ -22,7 +19,7 @@ std::vector<float> toy_logits(const Model& model, const Kernels& kernels) {
     for (const Segment& segment :
          {Segment{0, tokens, pages, kPrefillTokens}, Segment{kPrefillTokens, {1}, pages, 1}}) {
         const std::vector<Draw> draws(segment.outputs);
-        transformer.run(
+        runner.transformer.run(
             {{&segment, 1}, draws, nullptr, &logits[segment.start * ToyModel::kVocabulary]});
     }
     return logits;
@@ -44,48 +41,75 @@ bool agree(const std::vector<float>& found, const std::vector<float>& expected) 
 
 }  // namespace
 
-ToyModel::ToyModel(Format format, int kv_bits) {
-    const int hidden = 72, mlp = 80, head = 12;
-    const auto gains = [&](int size) { return noise(size, size, 1, 0.2f); };
-    model.shape = {hidden, 4, 2, head, 1.5f, 1e-5f, 0.3f, Activation::kGeluTanh, kv_bits};
+ToyModel::ToyModel(Format format, int kv_bits) : format_(format) {
+    model.options = {{"hidden_size", kHidden},
+                     {"vocabulary_size", kVocabulary},
+                     {"tied", 1},
+                     {"norm_epsilon", 1e-5},
+                     {"embedding_scale", 1.5},
+                     {"logit_scale", 1},
+                     {"logit_cap", 30},
+                     {"kv_depth", 2},
+                     {"kv_number_bytes", kv_bits / 8}};
     model.rotaries = {{{1, 0.1f, 0.01f, 0.001f}, 1.1f}};
-    for (int window : {20, 1 << 30}) {
-        Layer& layer = model.layers.emplace_back(
-            Layer{gains(hidden), matrix(format, 6 * head, hidden), matrix(format, 2 * head, hidden),
-                  gains(head), gains(head), 0, window, matrix(format, hidden, 4 * head),
-                  window == 20 ? gains(hidden) : nullptr, gains(hidden),
-                  matrix(format, 2 * mlp, hidden), matrix(format, hidden, mlp), nullptr});
-        layer.value.balance = layer.query_key.balance;
+    for (int window : {20, 0}) {
+        const Options attention = {{"heads", 4},
+                                   {"kv_heads", 2},
+                                   {"head_size", 12},
+                                   {"scale", 0.3},
+                                   {"window", window},
+                                   {"stores", 1},
+                                   {"query_key_norms", 1},
+                                   {"output_norm", window > 0},
+                                   {"page_offset", page_bytes}};
+        const Options mlp = {{"size", 80},
+                             {"activation.linear", 1.6},
+                             {"activation.cubic", 0.07},
+                             {"activation.limit", 3}};
+        model.layers.push_back({{"Attention", attention}, {"Mlp", mlp}});
+        page_bytes += 2 * HeadPage::bytes({16, kv_bits / 8});
     }
-    model.final_norm = gains(hidden);
-    model.embedding = model.head =
-        matrix(format == Format::kQ4 ? Format::kQ8 : format, kVocabulary, hidden);
 }
 
-float* ToyModel::noise(size_t count, size_t padded_count, float mean, float spread) {
-    std::vector<float>& values = owned_.emplace_back(padded_count);
-    for (size_t i = 0; i < count; ++i) values[i] = mean + spread * (random_() % 2001 / 1000.0f - 1);
-    return values.data();
+const float* ToyModel::vector(const std::string& name, int size) {
+    return noise(name, size, size, 1, 0.2f);
 }
 
-Matrix ToyModel::matrix(Format format, int rows, int columns) {
-    ThreadPool pool(1);
-    float* tiles = noise(0, packed_bytes(format, rows, columns) / sizeof(float), 0, 0);
-    pack(format, noise(rows * columns, rows * columns, 0, 0.2f), rows, columns, tiles, pool);
-    const int inputs = round_up(columns, kGroupSize);
+Matrix ToyModel::matrix(const std::string& name, int rows, int columns, Stack stack) {
+    const Format format = name == "head" && format_ == Format::kQ4 ? Format::kQ8 : format_;
+    const int all_rows = stack.count * round_up(rows, kPanelRows);
+    const int inputs = stack.count * round_up(columns, kGroupSize);
+    const bool packed = owned_.contains(name);
+    float* tiles = noise(name, 0, packed_bytes(format, all_rows, columns) / sizeof(float), 0, 0);
+    if (ThreadPool pool(1); !packed) {
+        const float* weights =
+            noise(name + ".floats", all_rows * columns, all_rows * columns, 0, 0.2f);
+        pack(format, weights, all_rows, columns, tiles, pool);
+    }
     return {format,
             rows,
             columns,
             reinterpret_cast<std::byte*>(tiles),
-            noise(inputs, inputs, 1, 0.2f),
-            noise(rows, round_up(rows, kPanelRows), 0, 0.1f)};
+            noise(name + ".balance", inputs, inputs, 1, 0.2f),
+            noise(name + ".bias", all_rows, all_rows, 0, 0.1f),
+            nullptr,
+            stack.own_inputs};
+}
+
+float* ToyModel::noise(const std::string& name, size_t count, size_t size, float mean,
+                       float spread) {
+    const auto [entry, fresh] = owned_.try_emplace(name, size);
+    for (size_t i = 0; fresh && i < count; ++i) {
+        entry->second[i] = mean + spread * (random_() % 2001 / 1000.0f - 1);
+    }
+    return entry->second.data();
 }
 
 bool passes_self_check(const Kernels& kernels) {
     for (const auto& [format, kv_bits] :
          {std::pair{kernels.q8_format, 8}, {Format::kQ4, 8}, {Format::kF32, 16}}) {
-        const ToyModel toy(format, kv_bits);
-        if (!agree(toy_logits(toy.model, kernels), toy_logits(toy.model, kReferenceKernels))) {
+        ToyModel toy(format, kv_bits);
+        if (!agree(toy_logits(toy, kernels), toy_logits(toy, kReferenceKernels))) {
             return false;
         }
     }

@@ -1,29 +1,44 @@
 // Holds a set of kernels to the reference kernels, on a toy model.
 #pragma once
 
-#include <deque>
 #include <random>
 
-#include "model.h"
+#include "transformer.h"
 
 namespace firstword {
 
-// Seeded weights. No size is a multiple of a panel or a group, and every optional part is there.
-class ToyModel {
+// Two dense layers, and seeded weights for whatever block asks. No size is a multiple of a panel or
+// a group.
+class ToyModel : public Weights {
   public:
-    static constexpr int kVocabulary = 37;
+    static constexpr int kVocabulary = 37, kHidden = 72;
 
     ToyModel(Format format, int kv_bits);
     ToyModel(const ToyModel&) = delete;
 
+    const float* vector(const std::string& name, int size) override;
+    Matrix matrix(const std::string& name, int rows, int columns, Stack stack) override;
+
     Model model;
+    size_t page_bytes = 0;
 
   private:
-    float* noise(size_t count, size_t padded_count, float mean, float spread);
-    Matrix matrix(Format format, int rows, int columns);
+    float* noise(const std::string& name, size_t count, size_t size, float mean, float spread);
 
+    const Format format_;
     std::minstd_rand random_;
-    std::deque<std::vector<float>> owned_;
+    std::map<std::string, std::vector<float>> owned_;
+};
+
+struct ToyRunner {
+    ToyRunner(ToyModel& toy, const Kernels& kernels, int pages, int threads)
+        : kv(pages * toy.page_bytes),
+          pool(threads),
+          transformer(toy.model, toy, {KvPool{kv, toy.page_bytes}}, kernels, pool) {}
+
+    std::vector<std::byte> kv;
+    ThreadPool pool;
+    Transformer transformer;
 };
 
 // Whether they give the reference's logits, in every format that they run. It takes milliseconds.

@@ -1,59 +1,77 @@
 #include "transformer.h"
 
-#include <stdexcept>
-
-#include "packing.h"
+#include <climits>
 
 namespace firstword {
 namespace {
 
 constexpr int kLogitRowsAtOnce = 30;  // bounds the memory that scoring a long prompt takes
 
-void require(bool condition, const char* fault) {
-    if (!condition) throw std::invalid_argument(fault);
+MakeBlock* maker_of(const std::string& kind) {
+    static const std::map<std::string, MakeBlock*> makers = {
+        {"Attention", make_attention},
+        {"LatentAttention", make_latent_attention},
+        {"Mlp", make_mlp},
+        {"Experts", make_experts},
+        {"LayerInput", make_layer_input},
+        {"OutputScale", make_output_scale}};
+    require(makers.contains(kind), "a block is of an unknown kind");
+    return makers.at(kind);
 }
-
-// Whole groups, and a cache line more, so that rows do not all fall into the same cache sets.
-int padded(int width) { return round_up(width, kGroupSize) + 16; }
 
 }  // namespace
 
-Transformer::Transformer(Model model, std::span<std::byte> kv_pool, const Kernels& kernels,
-                         ThreadPool& pool)
-    : model_(std::move(model)),
-      pages_(kv_pool.size() / model_.shape.page_bytes(model_.layers.size())),
-      kernels_(kernels),
-      pool_(pool),
-      projector_(kernels, pool),
-      attention_(model_, kv_pool.data(), kernels, pool) {}
+Transformer::Transformer(const Model& model, Weights& weights, const KvPools& kv_pools,
+                         const Kernels& kernels, ThreadPool& pool)
+    : Transformer(model, Source(model.options, weights), kv_pools, kernels, pool) {
+    for (const auto& blocks : model.layers) {
+        const std::string prefix = "layers." + std::to_string(layers_.size()) + ".";
+        require(!blocks.empty() && blocks.front().first.ends_with("Attention"),
+                "a layer must begin with attention");
+        auto& layer = layers_.emplace_back();
+        for (const auto& [kind, options] : blocks) {
+            layer.push_back(maker_of(kind)(Source(options, weights, prefix), pass_));
+        }
+    }
+}
+
+Transformer::Transformer(const Model& model, const Source& source, const KvPools& kv_pools,
+                         const Kernels& kernels, ThreadPool& pool)
+    : kv_depth_(source.size("kv_depth", 1, model.layers.size())),
+      pass_(model, source, kv_pools, kernels, pool),
+      embedding_(source, model.layers.size(), pass_),
+      final_norm_(source.vector("final_norm", pass_.hidden_size)),
+      head_(source.matrix("head", source.size("vocabulary_size", 1, 1 << 24), pass_.hidden_size)),
+      logit_scale_(source.real("logit_scale")),
+      logit_cap_(source.real("logit_cap")) {}
 
 Outcome Transformer::run(const Step& step) {
     check(step);
     begin(step.segments);
     Outcome outcome = {run_layers(step), {}};
-    if (outcome.layers_done == std::ssize(model_.layers)) {
+    if (outcome.layers_done == kv_depth_) {
         outcome.samples = sample_outputs(step);
     } else if (step.residuals) {
-        const size_t size = model_.shape.hidden_size;
-        pool_.for_each(tokens_,
-                       [&](int i) { std::copy_n(residual_[i], size, step.residuals + i * size); });
+        const size_t size = pass_.hidden_size;
+        pass_.pool.for_each(pass_.count(), [&](int i) {
+            std::copy_n(pass_.residuals[i], size, step.residuals + i * size);
+        });
     }
-    pool_.rest();
+    pass_.pool.rest();
     return outcome;
 }
 
 void Transformer::check(const Step& step) const {
-    const unsigned vocabulary = model_.head.rows;
+    const unsigned vocabulary = head_.rows;
     const auto check_token = [&](unsigned token) { require(token < vocabulary, "unknown token"); };
     size_t outputs = 0;
     for (const Segment& segment : step.segments) {
         require(segment.start >= 0 && segment.length() > 0, "a segment is empty");
         require(segment.outputs >= 0 && segment.outputs <= segment.length(), "too many outputs");
-        require(size_t(segment.start) + segment.length() <= segment.pages.size() * kPageTokens,
-                "a segment has too few pages");
-        for (int page : segment.pages) require(size_t(page) < pages_, "a page is outside the pool");
+        require(segment.start <= INT_MAX - segment.length(), "a segment is too far on");
+        pass_.attention.check_pages(segment);
         for (int token : segment.tokens) check_token(token);
-        require(size_t(segment.layers_done) < model_.layers.size() &&
+        require(segment.layers_done >= 0 && segment.layers_done < kv_depth_ &&
                     (segment.layers_done == 0 || segment.residuals),
                 "a segment cannot go on from that layer");
         outputs += segment.outputs;
@@ -71,127 +89,62 @@ void Transformer::check(const Step& step) const {
 }
 
 void Transformer::begin(std::span<const Segment> segments) {
-    segments_.clear();
-    for (const Segment& segment : segments) segments_.push_back(&segment);
-    std::stable_sort(segments_.begin(), segments_.end(), [](const Segment* a, const Segment* b) {
-        return a->layers_done < b->layers_done;
-    });
-    std::vector<std::pair<const Segment*, int>> tokens;
-    for (const Segment* segment : segments_) {
-        for (int i = 0; i < segment->length(); ++i) tokens.emplace_back(segment, i);
-    }
-    const Shape& shape = model_.shape;
-    const Layer& any = model_.layers.front();
-    const int size = shape.hidden_size;
-    residual_.reshape(tokens.size(), padded(size));
-    query_keys_.reshape(tokens.size(), padded(any.query_key.rows));
-    values_.reshape(tokens.size(), padded(any.value.rows));
-    gated_.reshape(tokens.size(), padded(any.down.columns));
-    pool_.for_each(tokens.size(), [&](int token) {
-        const auto [segment, i] = tokens[token];
-        float* row = residual_[token];
-        if (segment->layers_done > 0) {
-            std::copy_n(segment->residuals + size_t(i) * size, size, row);
-        } else {
-            unpack_row(model_.embedding, segment->tokens[i], row);
-            for (int j = 0; j < size; ++j) row[j] *= shape.embedding_scale;
+    std::vector<const Segment*> joining;
+    for (const Segment& segment : segments) joining.push_back(&segment);
+    std::ranges::stable_sort(joining, {}, &Segment::layers_done);
+    tokens_.clear();
+    for (const Segment* segment : joining) {
+        for (int i = 0; i < segment->length(); ++i) {
+            tokens_.push_back({segment, segment->start + i, int(tokens_.size())});
         }
-        std::fill(row + size, row + padded(size), 0.0f);
-    });
-    attention_.begin_step(segments_);
+    }
+    pass_.tokens = tokens_;
+    embedding_.run(pass_);
+    pass_.attention.begin_step(tokens_);
+    pass_.tokens.clear();
 }
 
-// Returns how many layers are done.
+// Returns how many layers are done, up to the KV depth.
 int Transformer::run_layers(const Step& step) {
-    const int first = segments_.front()->layers_done, layers = model_.layers.size();
-    for (int index = first; index < layers; ++index) {
-        const bool may_stop = step.interrupt && (index > first || !step.residuals);
+    const int first = tokens_.front().segment->layers_done;
+    auto next = tokens_.begin();
+    for (int index = first; index < std::ssize(layers_); ++index) {
+        const bool may_stop =
+            step.interrupt && index < kv_depth_ && (index > first || !step.residuals);
         if (may_stop && step.interrupt->load(std::memory_order_relaxed)) return index;
-        run_layer(index);
-    }
-    return layers;
-}
-
-void Transformer::run_layer(int index) {
-    const Layer& layer = model_.layers[index];
-    size_t joined = 0;
-    for (tokens_ = 0; joined < segments_.size() && segments_[joined]->layers_done <= index;) {
-        tokens_ += segments_[joined++]->length();
-    }
-    encode_normalized(layer.query_key, layer.attention_norm, 0, tokens_);
-    projector_.multiply({{layer.query_key, query_keys_}, {layer.value, values_}});
-    attention_.store(index, tokens_, query_keys_, values_);
-
-    // In the last layer, a token that needs no logits is done once its KV is stored.
-    const bool last = &layer == &model_.layers.back();
-    if (last) keep_outputs();
-    attention_.attend(index, std::span(segments_).first(joined), last);
-    projector_.encode(layer.attention_output, tokens_, [&](int token, float* heads) {
-        attention_.result(token, heads);
-        return heads;
-    });
-    add_to_residual(layer.attention_output, layer.attention_output_norm);
-
-    encode_normalized(layer.gate_up, layer.mlp_norm, 0, tokens_);
-    const bool silu = model_.shape.activation == Activation::kSilu;
-    projector_.multiply({{layer.gate_up, gated_, silu ? Write::kSiluGate : Write::kGeluTanhGate}});
-    projector_.encode(layer.down, tokens_, [&](int token, float*) { return gated_[token]; });
-    add_to_residual(layer.down, layer.mlp_output_norm);
-}
-
-void Transformer::encode_normalized(const Matrix& matrix, const float* gains, int first,
-                                    int count) {
-    const Shape& shape = model_.shape;
-    projector_.encode(matrix, count, [&](int i, float* normalized) {
-        normalize(kernels_, residual_[first + i], shape.hidden_size, gains, shape.norm_epsilon,
-                  normalized);
-        return normalized;
-    });
-}
-
-void Transformer::add_to_residual(const Matrix& matrix, const float* gains) {
-    if (!gains) return projector_.multiply({{matrix, residual_, Write::kAdd}});
-    const Shape& shape = model_.shape;
-    change_.reshape(tokens_, padded(shape.hidden_size));
-    projector_.multiply({{matrix, change_}});
-    pool_.for_each(tokens_, [&](int token) {
-        float *change = change_[token], *residual = residual_[token];
-        normalize(kernels_, change, shape.hidden_size, gains, shape.norm_epsilon, change);
-        for (int i = 0; i < shape.hidden_size; ++i) residual[i] += change[i];
-    });
-}
-
-void Transformer::keep_outputs() {
-    int end = 0;
-    tokens_ = 0;
-    for (const Segment* segment : segments_) {
-        end += segment->length();
-        for (int token = end - segment->outputs; token < end; ++token, ++tokens_) {
-            if (token == tokens_) continue;
-            std::copy_n(residual_[token], model_.shape.hidden_size, residual_[tokens_]);
+        while (next != tokens_.end() && next->segment->layers_done == index) {
+            pass_.tokens.push_back(*next++);
         }
+        pass_.last_to_store = index == kv_depth_ - 1;
+        for (const auto& block : layers_[index]) block->run(pass_);
     }
+    return kv_depth_;
 }
 
 std::vector<Sample> Transformer::sample_outputs(const Step& step) {
-    std::vector<int> first_draws = {0}, draw_of_row;  // draws are in the step's own order
-    for (const Segment& each : step.segments)
-        first_draws.push_back(first_draws.back() + each.outputs);
-    for (const Segment* segment : segments_) {
-        const int first = first_draws[segment - step.segments.data()];
-        for (int i = 0; i < segment->outputs; ++i) draw_of_row.push_back(first + i);
+    std::vector<int> ends;  // of each segment's draws, which are in the step's own order
+    for (const Segment& each : step.segments) {
+        ends.push_back((ends.empty() ? 0 : ends.back()) + each.outputs);
     }
-    const int vocabulary = model_.head.rows;
-    std::vector<Sample> samples(tokens_);
-    for (int first = 0; first < tokens_; first += kLogitRowsAtOnce) {
-        const int count = std::min(kLogitRowsAtOnce, tokens_ - first);
+    const int vocabulary = head_.rows;
+    std::vector<Sample> samples(pass_.count());
+    for (int first = 0; first < pass_.count(); first += kLogitRowsAtOnce) {
+        const int count = std::min(kLogitRowsAtOnce, pass_.count() - first);
         logits_.reshape(count, padded(vocabulary));
-        encode_normalized(model_.head, model_.final_norm, first, count);
-        projector_.multiply({{model_.head, logits_}});
-        pool_.for_each(count, [&](int i) {
-            const size_t draw = draw_of_row[first + i];
+        pass_.projector.encode(head_, count, [&](int i, float* scratch) {
+            pass_.normalize(pass_.residuals[first + i], final_norm_, scratch);
+            scale_row(scratch, pass_.hidden_size, logit_scale_);
+            return scratch;
+        });
+        pass_.projector.multiply({{head_, logits_}});
+        pass_.pool.for_each(count, [&](int i) {
+            const auto [segment, position, number] = pass_.tokens[first + i];
+            const size_t draw = ends[segment - step.segments.data()] -
+                                (segment->start + segment->length() - position);
+            if (logit_cap_)
+                pass_.kernels.soft_cap(logits_[i], round_up(vocabulary, 16), logit_cap_);
             if (step.logits) std::copy_n(logits_[i], vocabulary, step.logits + draw * vocabulary);
-            samples[draw] = sample(kernels_, logits_[i], vocabulary, step.draws[draw]);
+            samples[draw] = sample(pass_.kernels, logits_[i], vocabulary, step.draws[draw]);
         });
     }
     return samples;

@@ -3,8 +3,7 @@
 #include <atomic>
 #include <span>
 
-#include "attention.h"
-#include "projector.h"
+#include "embedding.h"
 #include "sampler.h"
 
 namespace firstword {
@@ -20,43 +19,43 @@ struct Step {
 };
 
 struct Outcome {
-    int layers_done;              // all of them, unless it was interrupted
+    int layers_done;              // the KV depth, unless it was interrupted
     std::vector<Sample> samples;  // only if it was not
 };
 
 // The forward pass of every architecture. It runs one step at a time.
 class Transformer {
   public:
-    Transformer(Model model, std::span<std::byte> kv_pool, const Kernels& kernels,
-                ThreadPool& pool);
+    // Throws std::invalid_argument for a model that the kernels cannot take.
+    Transformer(const Model& model, Weights& weights, const KvPools& kv_pools,
+                const Kernels& kernels, ThreadPool& pool);
+    Transformer(const Transformer&) = delete;
 
-    const Model& model() const { return model_; }
+    int hidden_size() const { return pass_.hidden_size; }
+    int vocabulary_size() const { return head_.rows; }
 
     // Throws std::invalid_argument for a malformed step.
     Outcome run(const Step& step);
 
   private:
+    Transformer(const Model& model, const Source& source, const KvPools& kv_pools,
+                const Kernels& kernels, ThreadPool& pool);
     void check(const Step& step) const;
     void begin(std::span<const Segment> segments);
     int run_layers(const Step& step);
-    void run_layer(int index);
-    void encode_normalized(const Matrix& matrix, const float* gains, int first, int count);
-    void add_to_residual(const Matrix& matrix, const float* gains);
-    void keep_outputs();
     std::vector<Sample> sample_outputs(const Step& step);
 
-    const Model model_;
-    const size_t pages_;
-    const Kernels& kernels_;
-    ThreadPool& pool_;
-    Projector projector_;
-    Attention attention_;
+    const int kv_depth_;  // the layers up to the last that stores KV. Only those can pause.
+    Pass pass_;
+    const Embedding embedding_;
+    std::vector<std::vector<std::unique_ptr<Block>>> layers_;
+    const float* final_norm_;
+    const Matrix head_;
+    const float logit_scale_, logit_cap_;
 
-    // In the order in which they join the pass, so that a layer's tokens are the first `tokens_`.
-    std::vector<const Segment*> segments_;
-    int tokens_ = 0;
-    // Each keeps one width for life, so the padding that no one writes to stays zero.
-    Rows<float> residual_, change_, query_keys_, values_, gated_, logits_;
+    // In the order in which they join the pass: those of a paused segment skip some layers.
+    std::vector<Token> tokens_;
+    Rows<float> logits_;
 };
 
 }  // namespace firstword

@@ -61,13 +61,33 @@ inline float sum_squares(const float* values, int count) {
     return sum_lanes(sums);
 }
 
-// activation(x) * up. Both activations are x times a sigmoid: (1 + tanh(y)) / 2 = sigmoid(2 y).
-FIRSTWORD_INLINE Floats gate(Write activation, Floats x, Floats up) {
-    const bool silu = activation == Write::kSiluGate;
-    const Floats linear = splat(kLog2E * (silu ? 1 : 2 * 0.7978845608f));
-    const Floats cubic = linear * (silu ? 0 : 0.044715f);
-    const Floats exponent = x * multiply_add(x * cubic, x, linear);
-    return x * up / (1 + power_of_two(-larger(exponent, splat(-60))));
+inline void add_scaled(const float* values, float scale, int count, float* sums) {
+    for (int i = 0; i < count; i += kLanes) {
+        store(sums + i,
+              multiply_add(load<Floats>(values + i), splat(scale), load<Floats>(sums + i)));
+    }
+}
+
+FIRSTWORD_INLINE Floats at_most(Floats x, float limit) { return limit < x ? splat(limit) : x; }
+
+// numerator * sigmoid(exponent / log2(e))
+FIRSTWORD_INLINE Floats times_sigmoid(Floats numerator, Floats exponent) {
+    return numerator / (1 + power_of_two(-larger(exponent, splat(-60))));
+}
+
+FIRSTWORD_INLINE Floats gate(const Activation& activation, Floats x, Floats up) {
+    x = at_most(x, activation.limit);
+    up = larger(splat(-activation.limit), at_most(up, activation.limit)) + activation.up_offset;
+    const Floats linear = splat(kLog2E * activation.linear);
+    return times_sigmoid(x * up, x * multiply_add(x * (kLog2E * activation.cubic), x, linear));
+}
+
+// tanh(y) = 2 sigmoid(2 y) - 1
+inline void soft_cap(float* values, int count, float cap) {
+    for (int i = 0; i < count; i += kLanes) {
+        const Floats exponent = load<Floats>(values + i) * (2 * kLog2E / cap);
+        store(values + i, times_sigmoid(splat(2 * cap), exponent) - cap);
+    }
 }
 
 inline float largest(const float* values, int count) {

@@ -53,7 +53,7 @@ class WeightPrefetch {
 
 // The outputs are far apart, so the hardware does not foresee them.
 FIRSTWORD_INLINE void prefetch_outputs(const Product& product, int first, int count) {
-    const int rows = product.write >= Write::kSiluGate ? kPanelRows : product.panels * kPanelRows;
+    const int rows = product.write == Write::kGate ? kPanelRows : product.panels * kPanelRows;
     for (int token = first; token < first + count; ++token) {
         for (int row = 0; row < rows; row += kPanelRows) {
             prefetch_to_l2(product.outputs + token * product.output_stride + row, 0);
@@ -65,7 +65,7 @@ FIRSTWORD_INLINE void prefetch_outputs(const Product& product, int first, int co
 void write_products(const Product& product, const ProductRow* sums, int first, int count) {
     const Write write = product.write;
     const size_t stride = product.output_stride;
-    const int rows = write >= Write::kSiluGate ? kPanelRows : product.panels * kPanelRows;
+    const int rows = write == Write::kGate ? kPanelRows : product.panels * kPanelRows;
     const auto bias = [&](int row) {
         return product.bias ? load<Floats>(product.bias + row) : Floats{};
     };
@@ -82,9 +82,11 @@ void write_products(const Product& product, const ProductRow* sums, int first, i
         } else if (write == Write::kAdd) {
             for_each_token([&](int, Floats sum) { return load<Floats>(output) + sum; });
         } else {
+            const Activation activation = product.activation;
             const Floats up_bias = bias(kPanelRows + row);
             for_each_token([&](int token, Floats sum) {
-                return gate(write, sum, load<Floats>(sums[token] + kPanelRows + row) + up_bias);
+                return gate(activation, sum,
+                            load<Floats>(sums[token] + kPanelRows + row) + up_bias);
             });
         }
     }

@@ -75,14 +75,6 @@ void encode(Format format, const float* values, const float* balance, int groups
     inputs.scales[token] = whole;
 }
 
-int weight_at(const auto& tile, int row, int quad, int byte) {
-    return tile.quads[quad][row][byte] - kWeightOffset;
-}
-
-int weight_at(const Q4Tile& tile, int row, int quad, int byte) {
-    return kQ4Levels[tile.quad_pairs[quad / 2][row][byte] >> (quad % 2 * 4) & 15];
-}
-
 int dot(const auto& tile, int row, const int8_t (&quads)[kQuads][4]) {
     int sum = 0;
     for (int quad = 0; quad < kQuads; ++quad) {
@@ -124,17 +116,12 @@ float float_dot(const Product& product, const std::byte* panel, int row, int tok
     return sum;
 }
 
-float activate(Write activation, float x) {
-    if (activation == Write::kSiluGate) return x / (1 + std::exp(-x));
-    return x * (1 + std::tanh(0.7978845608f * (x + 0.044715f * x * x * x))) / 2;
-}
-
 void multiply(const Product& product) {
     const auto dot_of = product.format == Format::kF32  ? float_dot
                         : product.format == Format::kQ8 ? grouped_dot<Q8Tile>
                         : product.format == Format::kQ4 ? grouped_dot<Q4Tile>
                                                         : row_dot;
-    const bool gated = product.write >= Write::kSiluGate;
+    const bool gated = product.write == Write::kGate;
     for (int token = 0; token < product.tokens; ++token) {
         const auto sum = [&](int row) {
             const size_t panel = row / kPanelRows * panel_bytes(product.format, product.groups);
@@ -143,7 +130,7 @@ void multiply(const Product& product) {
         };
         float* outputs = product.outputs + token * product.output_stride;
         for (int row = 0; row < (gated ? 1 : product.panels) * kPanelRows; ++row) {
-            outputs[row] = gated ? activate(product.write, sum(row)) * sum(kPanelRows + row)
+            outputs[row] = gated ? activate(product.activation, sum(row), sum(kPanelRows + row))
                            : product.write == Write::kAdd ? outputs[row] + sum(row)
                                                           : sum(row);
         }
@@ -229,6 +216,14 @@ void finish_head(HeadFormat head, Partial* parts, int count, int stride) {
     for (int i = 0; i < head.width; ++i) parts->mix[i] /= parts->total * head.transform_size();
 }
 
+void add_scaled(const float* values, float scale, int count, float* sums) {
+    for (int i = 0; i < count; ++i) sums[i] += values[i] * scale;
+}
+
+void soft_cap(float* values, int count, float cap) {
+    for (int i = 0; i < count; ++i) values[i] = cap * std::tanh(values[i] / cap);
+}
+
 float largest(const float* values, int count) { return *std::max_element(values, values + count); }
 
 float mass_above(const float* values, int count, float floor, float top,
@@ -242,6 +237,13 @@ float mass_above(const float* values, int count, float floor, float top,
 
 }  // namespace
 
+float activate(const Activation& activation, float gate, float up) {
+    const auto [linear, cubic, limit, up_offset] = activation;
+    gate = std::min(gate, limit);
+    up = std::max(std::min(up, limit), -limit) + up_offset;
+    return gate * up / (1 + std::exp(-gate * (linear + cubic * gate * gate)));
+}
+
 const Kernels kReferenceKernels = {.name = "plain",
                                    .q8_format = Format::kQ8Rows,
                                    .tile_tokens = 1,
@@ -251,6 +253,8 @@ const Kernels kReferenceKernels = {.name = "plain",
                                    .attend = attend,
                                    .finish_head = finish_head,
                                    .sum_squares = sum_squares,
+                                   .add_scaled = add_scaled,
+                                   .soft_cap = soft_cap,
                                    .largest = largest,
                                    .mass_above = mass_above};
 

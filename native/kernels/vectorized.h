@@ -25,6 +25,8 @@ constexpr Kernels vectorized_kernels(const char* name) {
             .attend = attend,
             .finish_head = finish_head,
             .sum_squares = sum_squares,
+            .add_scaled = add_scaled,
+            .soft_cap = soft_cap,
             .largest = largest,
             .mass_above = mass_above};
 }

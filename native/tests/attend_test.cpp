@@ -89,7 +89,7 @@ void for_each_head(std::initializer_list<int> widths, const auto& body) {
 }
 
 TEST(attention_is_close_to_the_true_one) {
-    for_each_head({16, 64, 80, 96, 256}, [](const Kernels& kernels, HeadFormat head) {
+    for_each_head({16, 64, 80, 96, 256, 512, 576}, [](const Kernels& kernels, HeadFormat head) {
         const float scale = 1.44f / std::sqrt(float(head.width));
         const Span span(kernels, head, scale, false);
         check_near(span.attend(kernels, 0, kQueries), span.exact(scale),

@@ -79,11 +79,11 @@ TEST(short_steps_and_decodes_keep_busy_as_many_threads_as_the_model_is_wide) {
 }
 
 TEST(no_task_has_too_many_queries_or_no_tokens) {
-    for (int group = 1; group <= kMostQueries; ++group) {
+    for (int group = 1; group <= kLargestGroup; ++group) {
         for (int tokens : {1, 7, 40, 512, 65536}) {
             for (int tile : {1, 5, 12, 32}) {
                 const int run = attention_tokens(tokens, 2, group, tile, 2);
-                CHECK(run >= 1 && run * group <= kMostQueries);
+                CHECK(run >= 1 && run * group <= std::max(group, kMostQueries));
                 CHECK(block_tokens(tokens, 64 * group, group, tile, 1024) >= 1);
             }
         }

@@ -55,6 +55,7 @@ struct Case {
     std::vector<float> weights, inputs;
     Write write = Write::kStore;
     const float* bias = nullptr;
+    Activation activation = {};
 };
 
 constexpr float kUntouched = 3;
@@ -69,7 +70,7 @@ std::vector<float> product(const Kernels& kernels, const Kernels& encoder, const
     std::vector<float> outputs(encoded.tokens * kProductRows, kUntouched);
     kernels.multiply({given.format, tiles.data(), given.rows / kPanelRows, encoded.groups,
                       given.bias, encoded.inputs, encoded.tokens, given.write, outputs.data(),
-                      kProductRows});
+                      kProductRows, given.activation});
     return outputs;
 }
 
@@ -134,15 +135,18 @@ TEST(every_way_of_writing_matches_the_reference_and_spares_other_rows) {
     for (float size : {0.0f, 1.0f, 8.0f, 200.0f, 1e9f}) {
         const auto inputs = gaussian(random, 19 * 128, size);
         for_each_kernels_and_format([&](const Kernels& kernels, Format format) {
-            for (const auto& [write, rows] : {std::pair{Write::kStore, 16},
-                                              {Write::kAdd, 16},
-                                              {Write::kAdd, 32},
-                                              {Write::kSiluGate, 32},
-                                              {Write::kGeluTanhGate, 32}}) {
-                const Case given = {format, rows, 128, weights, inputs, write, bias.data()};
+            for (const auto& [write, rows, activation] :
+                 {std::tuple{Write::kStore, 16, Activation{}},
+                  {Write::kAdd, 16, {}},
+                  {Write::kAdd, 32, {}},
+                  {Write::kGate, 32, {1, 0, INFINITY, 0}},
+                  {Write::kGate, 32, {1.596f, 0.0714f, INFINITY, 0}},
+                  {Write::kGate, 32, {1.702f, 0, 7, 1}}}) {
+                const Case given = {format, rows,  128,         weights,
+                                    inputs, write, bias.data(), activation};
                 const auto found = product(kernels, kernels, given);
                 const auto expected = product(kReferenceKernels, kernels, given);
-                const float unit = std::pow(1 + size, write >= Write::kSiluGate ? 2 : 1);
+                const float unit = std::pow(1 + size, write == Write::kGate ? 2 : 1);
                 for (size_t i = 0; i < found.size(); ++i) {
                     CHECK_NEAR(found[i], expected[i], expected[i] == kUntouched ? 0 : 5e-5f * unit);
                 }

@@ -11,21 +11,39 @@ namespace {
 
 constexpr int kVocabulary = ToyModel::kVocabulary, kPromptTokens = 275, kPages = 40;
 
-struct Runner {
-    Runner(const Model& model, const Kernels& kernels, int threads)
-        : kv(kPages * model.shape.page_bytes(model.layers.size())),
-          pool(threads),
-          transformer(model, kv, kernels, pool) {}
-
-    std::vector<std::byte> kv;
-    ThreadPool pool;
-    Transformer transformer;
-};
+// Adds layers with the other blocks, of which the last stores no KV.
+void add_other_blocks(ToyModel& toy) {
+    Model& model = toy.model;
+    const int number_bytes = model.options["kv_number_bytes"];
+    Options shared_kv = model.layers[0][0].second, experts = model.layers[0][1].second;
+    shared_kv.merge(
+        Options{{"sinks", 1}, {"query_scaling.strength", 0.2}, {"query_scaling.period", 9}});
+    shared_kv["stores"] = 0;
+    experts.merge(Options{{"count", 6},
+                          {"active", 2},
+                          {"router.scale", 1},
+                          {"router.groups", 3},
+                          {"router.chosen_groups", 2},
+                          {"router.selection_bias", 1}});
+    Options branches = experts, input = experts;
+    branches.merge(Options{{"shared_size", 24}, {"branch_norms", 1}, {"output_norm", 1}});
+    input["size"] = model.options["layer_input_size"] = 10;
+    const Options latent = {{"heads", 3},       {"kv_heads", 1},
+                            {"head_size", 28},  {"latent_size", 20},
+                            {"plain_size", 10}, {"value_size", 14},
+                            {"query_rank", 18}, {"scale", 0.3},
+                            {"stores", 1},      {"page_offset", toy.page_bytes}};
+    toy.page_bytes += HeadPage::bytes({32, number_bytes});
+    model.layers[0][1] = {"Experts", experts};
+    model.layers.push_back({{"LatentAttention", latent}, {"Experts", branches}});
+    model.layers.push_back({{"Attention", shared_kv}, {"LayerInput", input}, {"OutputScale", {}}});
+    model.options["kv_depth"] = 3;
+}
 
 // The logits after a fixed prompt, prefilled in chunks, perhaps batched with another sequence.
-std::vector<float> prefill(const Model& model, const Kernels& kernels, int threads, int chunk,
+std::vector<float> prefill(ToyModel& toy, const Kernels& kernels, int threads, int chunk,
                            bool batched) {
-    Runner runner(model, kernels, threads);
+    ToyRunner runner(toy, kernels, kPages, threads);
     std::vector<int> pages(kPages / 2);
     std::iota(pages.rbegin(), pages.rend(), 1);
     std::vector<float> logits(2 * kVocabulary);
@@ -43,18 +61,20 @@ std::vector<float> prefill(const Model& model, const Kernels& kernels, int threa
 
 TEST(logits_are_bit_identical_for_any_chunks_threads_and_batch) {
     for_each_kernels_and_format([](const Kernels& kernels, Format format) {
-        const ToyModel toy(format, format == Format::kF32 ? 16 : 8);
-        const auto whole = prefill(toy.model, kernels, 1, kPromptTokens, false);
-        CHECK(prefill(toy.model, kernels, 3, 7, true) == whole);
-        CHECK(prefill(toy.model, kernels, 2, 101, false) == whole);
+        ToyModel toy(format, format == Format::kF32 ? 16 : 8);
+        add_other_blocks(toy);
+        const auto whole = prefill(toy, kernels, 1, kPromptTokens, false);
+        CHECK(prefill(toy, kernels, 3, 7, true) == whole);
+        CHECK(prefill(toy, kernels, 2, 101, false) == whole);
     });
 }
 
 TEST(a_paused_step_goes_on_in_pieces_beside_others_to_the_same_logits) {
     for (const Kernels* kernels : available_kernels()) {
-        const ToyModel toy(kernels->q8_format, 8);
-        const int size = toy.model.shape.hidden_size, cut = 100;
-        Runner runner(toy.model, *kernels, 2);
+        ToyModel toy(kernels->q8_format, 8);
+        add_other_blocks(toy);
+        const int size = ToyModel::kHidden, cut = 100;
+        ToyRunner runner(toy, *kernels, kPages, 2);
         Segment whole = {0, {}, std::vector<int>(kPages / 2), 1};
         std::iota(whole.pages.begin(), whole.pages.end(), 1);
         for (int i = 0; i < kPromptTokens; ++i) whole.tokens.push_back(i * i % kVocabulary);
@@ -74,16 +94,16 @@ TEST(a_paused_step_goes_on_in_pieces_beside_others_to_the_same_logits) {
         runner.transformer.run({{&first, 1}, {}});
         runner.transformer.run({rest, draws, nullptr, logits.data()});
         logits.resize(kVocabulary);
-        CHECK(logits == prefill(toy.model, *kernels, 1, kPromptTokens, false));
+        CHECK(logits == prefill(toy, *kernels, 1, kPromptTokens, false));
     }
 }
 
 TEST(every_instruction_set_agrees_with_the_reference_on_a_whole_model) {
     for_each_kernels_and_format([](const Kernels& kernels, Format format) {
         const bool floats = format == Format::kF32;
-        const ToyModel toy(format, floats ? 16 : 8);
-        const auto expected = prefill(toy.model, kReferenceKernels, 1, 64, false);
-        const auto found = prefill(toy.model, kernels, 2, 64, false);
+        ToyModel toy(format, floats ? 16 : 8);
+        const auto expected = prefill(toy, kReferenceKernels, 1, 64, false);
+        const auto found = prefill(toy, kernels, 2, 64, false);
         for (int i = 0; i < kVocabulary; ++i)
             CHECK_NEAR(found[i], expected[i], floats ? 2e-3f : 0.2f);
     });
@@ -92,14 +112,15 @@ TEST(every_instruction_set_agrees_with_the_reference_on_a_whole_model) {
 // Damaged weights can give such numbers. `make sanitize` also checks that no integer overflows.
 TEST(activations_that_are_not_finite_leave_the_rest_of_the_batch_alone) {
     for_each_kernels_and_format([](const Kernels& kernels, Format format) {
-        const ToyModel toy(format, format == Format::kF32 ? 16 : 8);
+        ToyModel toy(format, format == Format::kF32 ? 16 : 8);
+        add_other_blocks(toy);
         const Segment sound = {0, {3, 1, 4}, {0}, 1};
         const std::vector<Draw> draws(2);
         std::vector<float> alone(kVocabulary), logits(2 * kVocabulary);
-        Runner runner(toy.model, kernels, 2);
+        ToyRunner runner(toy, kernels, kPages, 2);
         runner.transformer.run({{&sound, 1}, std::span(draws).first(1), nullptr, alone.data()});
         for (float value : {NAN, -NAN, INFINITY, -INFINITY}) {
-            std::vector<float> residuals(2 * toy.model.shape.hidden_size, value);
+            std::vector<float> residuals(2 * ToyModel::kHidden, value);
             const Segment segments[] = {sound, {0, {2, 7}, {1}, 1, 1, residuals.data()}};
             const Outcome outcome =
                 runner.transformer.run({segments, draws, nullptr, logits.data()});
@@ -127,8 +148,8 @@ TEST(the_self_check_passes_sound_kernels_and_fails_faulty_ones) {
 }
 
 TEST(every_option_of_a_draw_stays_within_the_vocabulary) {
-    const ToyModel toy(Format::kQ8, 8);
-    Runner runner(toy.model, *available_kernels().front(), 2);
+    ToyModel toy(Format::kQ8, 8);
+    ToyRunner runner(toy, *available_kernels().front(), kPages, 2);
     const std::vector<Segment> segments = {{0, std::vector<int>(35, 2), {0, 1, 2}, 35}};
     std::vector<Draw> draws(35);
     for (int i = 0; i < 35; ++i) {
@@ -142,9 +163,29 @@ TEST(every_option_of_a_draw_stays_within_the_vocabulary) {
     }
 }
 
+TEST(a_model_with_a_size_out_of_bounds_is_refused) {
+    const std::tuple<int, int, const char*, double> faults[] = {
+        {0, 0, "head_size", 577},   {0, 0, "kv_heads", 3},       {0, 0, "rotary", 1},
+        {0, 0, "page_offset", 1e6}, {0, 0, "in_window_pool", 1}, {0, 0, "heads", NAN},
+        {0, 1, "active", 5},        {0, 1, "count", 1026},       {0, 1, "router.groups", 4},
+        {2, 0, "latent_size", 29},  {3, 1, "first_input", 75}};
+    for (const auto& [layer, block, option, value] : faults) {
+        ToyModel toy(Format::kQ8, 8);
+        add_other_blocks(toy);
+        toy.model.layers[layer][block].second[option] = value;
+        bool refused = false;
+        try {
+            ToyRunner(toy, kReferenceKernels, 1, 1);
+        } catch (const std::invalid_argument&) {
+            refused = true;
+        }
+        CHECK(refused);
+    }
+}
+
 TEST(a_malformed_step_is_refused_and_an_abandoned_one_gives_nothing) {
-    const ToyModel toy(Format::kQ8, 8);
-    Runner runner(toy.model, kReferenceKernels, 1);
+    ToyModel toy(Format::kQ8, 8);
+    ToyRunner runner(toy, kReferenceKernels, kPages, 1);
     const auto refused = [&](Segment segment) {
         try {
             runner.transformer.run({{&segment, 1}, {}});

@@ -15,7 +15,7 @@ from firstword.serving.backends.cpu import _native, kernels
 from firstword.serving.backends.cpu.backend import CpuBackend
 from firstword.serving.backends.cpu.kv_check import usual_kv_precision
 from firstword.serving.backends.cpu.store import load_packed
-from firstword.serving.models.architecture import Layer, Rotary
+from firstword.serving.models.blocks import NO_ROTARY
 from firstword.serving.scheduling.step import Paused, Segment, Step
 from firstword.settings import Settings
 from firstword.tools.simulator import calibration
@@ -76,8 +76,9 @@ def packed_toy(folder, model=TOY, precision="q8", key_bias=0.0):
     [("q8", 0, "q8"), ("q4", 0, "q8"), ("f32", 0, "q16"), ("q8", 300, "q16")],
 )
 def test_kv_keeps_16_bits_where_8_would_lose_quality(tmp_path, precision, key_bias, chosen):
-    unrotated = (Layer(Rotary((1e-9,))),) * 2  # As in the slowest dimensions of Qwen2's heads.
-    model = replace(TOY, layers=unrotated, query_key_norms=False)
+    # As in the slowest dimensions of Qwen2's heads.
+    unrotated = replace(TOY.layers[1].mixer, rotary=NO_ROTARY, query_key_norms=False)
+    model = replace(TOY, layers=(replace(TOY.layers[1], mixer=unrotated),) * 2)
     assert usual_kv_precision(packed_toy(tmp_path, model, precision, key_bias)) == chosen
 
 

@@ -16,28 +16,17 @@ class Format(Enum):
     q4 = 2
     q8_rows = 3
 
-class Activation(Enum):
-    silu = 0
-    gelu_tanh = 1
-
-class Shape:
-    def __init__(
-        self,
-        hidden_size: int,
-        heads: int,
-        kv_heads: int,
-        head_size: int,
-        embedding_scale: float,
-        norm_epsilon: float,
-        attention_scale: float,
-        activation: Activation,
-        kv_bits: int,
-        /,
-    ) -> None: ...
-    def page_bytes(self, layers: int, /) -> int: ...
-
 class Rotary:
     def __init__(self, frequencies: Sequence[float], magnitude: float, /) -> None: ...
+
+class Model:
+    def __init__(
+        self,
+        options: dict[str, float],
+        rotaries: Sequence[Rotary],
+        layers: Sequence[Sequence[tuple[str, dict[str, float]]]],
+        /,
+    ) -> None: ...
 
 class Segment:
     def __init__(
@@ -46,6 +35,7 @@ class Segment:
         tokens: Sequence[int],
         pages: Sequence[int],
         outputs: int,
+        window_pages: Sequence[int],
         layers_done: int = 0,
         residuals: NDArray[np.float32] | None = None,
     ) -> None: ...
@@ -74,13 +64,10 @@ class Transformer:
         self,
         arrays: dict[str, NDArray[Any]],
         kv_pool: NDArray[np.uint8],
+        window_pool: NDArray[np.uint8],
         pool: ThreadPool,
         formats: dict[str, Format],
-        shape: Shape,
-        mlp_size: int,
-        vocabulary: int,
-        rotaries: Sequence[Rotary],
-        layers: Sequence[tuple[int, int]],
+        model: Model,
         instruction_set: str,
     ) -> None: ...
     def run(
@@ -92,10 +79,16 @@ class Transformer:
         residuals: NDArray[np.float32] | None = None,
     ) -> tuple[int, list[tuple[int, float, list[tuple[int, float]]]]]: ...
 
+def head_page_bytes(head_size: int, number_bytes: int, /) -> int: ...
 def instruction_sets() -> list[str]: ...
 def passes_self_check(instruction_set: str, /) -> bool: ...
 def q8_format(instruction_set: str, /) -> Format: ...
 def packed_bytes(format: Format, rows: int, columns: int, /) -> int: ...
 def pack(
-    format: Format, weights: NDArray[np.float32], tiles: NDArray[np.uint8], pool: ThreadPool, /
+    format: Format,
+    weights: NDArray[np.float32],
+    tiles: NDArray[np.uint8],
+    pool: ThreadPool,
+    rough: bool,
+    /,
 ) -> None: ...

@@ -11,15 +11,23 @@ from numpy.typing import NDArray
 
 from firstword.errors import FirstwordError
 from firstword.serving.backends.cpu import _native
+from firstword.serving.backends.cpu.description import PageLayout, describe
 from firstword.serving.backends.cpu.kernels import instruction_set
 from firstword.serving.backends.cpu.layout import matrices
 from firstword.serving.backends.cpu.packed_file import PackedFile, ask_for_huge_pages
 from firstword.serving.models.architecture import Architecture
-from firstword.serving.scheduling.step import Draw, Paused, Sample, Segment, Step, StepResult
+from firstword.serving.scheduling.step import (
+    Draw,
+    Paused,
+    Sample,
+    Segment,
+    Step,
+    StepResult,
+    WindowPool,
+)
 from firstword.settings import KvPrecision, Precision
 
-ARITHMETIC_VERSION = 2  # Raise it with any change to the bytes that a step writes to a page.
-_NO_WINDOW = 2**31 - 1
+ARITHMETIC_VERSION = 3  # Raise it with any change to the bytes that a step writes to a page.
 
 
 class CpuBackend:
@@ -31,34 +39,32 @@ class CpuBackend:
         pages: int,
         threads: int,
         kv_precision: KvPrecision,
+        window: WindowPool | None = None,
     ) -> None:
         kernels = instruction_set()
-        self.pages = pages
-        self.pausable_layers = len(architecture.layers)
+        layout = PageLayout.of(architecture, kv_precision, window_pool=window is not None)
+        self.pages, self.window = pages, window
+        self.pausable_layers = architecture.kv_depth
         self.page_tokens = _native.PAGE_TOKENS
-        self.page_bytes = page_bytes(architecture, kv_precision)
+        self.page_bytes = layout.page_bytes
         self.description = f"{precision}, {kv_precision} KV, {kernels} kernels, {threads} threads"
         described = json.dumps(asdict(architecture), default=sorted)  # A set has no fixed order.
         self.fingerprint = (
-            f"cpu {ARITHMETIC_VERSION} {kernels} {kv_precision} {packed.checksum} {described}"
+            f"cpu {ARITHMETIC_VERSION} {kernels} {kv_precision} {layout.page_bytes} "
+            f"{packed.checksum} {described}"
         )
         self._hidden_size = architecture.hidden_size
-        self._kv = _reserve(pages * self.page_bytes).reshape(pages, -1)
+        self._kv = _reserve(pages, self.page_bytes)
+        self._window_kv = _reserve(window.pages if window else 0, layout.window_page_bytes)
         self._interrupt = _native.Flag()
-        rotaries = list(dict.fromkeys(layer.rotary for layer in architecture.layers))
-        windows = (min(layer.window or _NO_WINDOW, _NO_WINDOW) for layer in architecture.layers)
-        ropes = (rotaries.index(layer.rotary) for layer in architecture.layers)
         try:
             self._transformer = _native.Transformer(
                 packed.arrays,
                 self._kv,
+                self._window_kv,
                 _native.ThreadPool(threads),
                 {m.name: m.format for m in matrices(architecture, precision, tied=False)},
-                _shape(architecture, kv_precision),
-                architecture.mlp_size,
-                architecture.vocabulary_size,
-                [_native.Rotary(rotary.frequencies, rotary.magnitude) for rotary in rotaries],
-                list(zip(ropes, windows, strict=True)),
+                describe(architecture, kv_precision, layout, tied="embedding" not in packed.arrays),
                 kernels,
             )
         except ValueError as error:
@@ -69,7 +75,8 @@ class CpuBackend:
     ) -> StepResult | Paused | None:
         """`logits`, if given, receives a row for each draw."""
         for copy in step.copies:
-            self._kv[copy.destination] = self._kv[copy.source]
+            pool = self._pool(copy.window)
+            pool[copy.destination] = pool[copy.source]
         if not step.segments:
             return StepResult(())
         start, count = step.segments[0].start, len(step.segments[0].tokens)
@@ -89,33 +96,20 @@ class CpuBackend:
     def set_interrupt(self, interrupt: bool) -> None:
         self._interrupt.set(interrupt)
 
-    def export_page(self, page: int) -> bytes:
-        return bytes(self._kv[page].data)
+    def export_page(self, page: int, window: bool = False) -> bytes:
+        return self._pool(window)[page].tobytes()
 
-    def import_page(self, page: int, content: bytes | memoryview) -> None:
-        self._kv[page] = np.frombuffer(content, np.uint8)
+    def import_page(self, page: int, content: bytes | memoryview, window: bool = False) -> None:
+        self._pool(window)[page] = np.frombuffer(content, np.uint8)
 
-
-def page_bytes(architecture: Architecture, kv_precision: KvPrecision) -> int:
-    return _shape(architecture, kv_precision).page_bytes(len(architecture.layers))
-
-
-def _shape(model: Architecture, kv_precision: KvPrecision) -> _native.Shape:
-    return _native.Shape(
-        model.hidden_size,
-        model.heads,
-        model.kv_heads,
-        model.head_size,
-        model.embedding_scale,
-        model.norm_epsilon,
-        model.attention_scale,
-        _native.Activation[model.activation],
-        8 if kv_precision == "q8" else 16,
-    )
+    def _pool(self, window: bool) -> NDArray[np.uint8]:
+        return self._window_kv if window else self._kv
 
 
-def _reserve(size_bytes: int) -> NDArray[np.uint8]:
+def _reserve(pages: int, page_bytes: int) -> NDArray[np.uint8]:
     """Address space only: a page takes memory when it is first written."""
+    if not (size_bytes := pages * page_bytes):
+        return np.empty((pages, page_bytes), np.uint8)
     try:
         mapping = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
     except OSError as error:
@@ -123,11 +117,11 @@ def _reserve(size_bytes: int) -> NDArray[np.uint8]:
             f"Cannot reserve the KV cache: {error.strerror}. Lower --cache-memory."
         ) from None
     ask_for_huge_pages(mapping)
-    return np.frombuffer(mapping, np.uint8)
+    return np.frombuffer(mapping, np.uint8).reshape(pages, page_bytes)
 
 
 def _native_segment(segment: Segment) -> _native.Segment:
-    own = segment.start, segment.tokens, segment.pages, len(segment.draws)
+    own = segment.start, segment.tokens, segment.pages, len(segment.draws), segment.window_pages
     if (paused := segment.resumes) is None:
         return _native.Segment(*own)
     residuals = cast(NDArray[np.float32], paused.residuals)[segment.start - paused.start :]

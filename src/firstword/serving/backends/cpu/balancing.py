@@ -10,14 +10,15 @@ from importlib.resources import files
 
 import numpy as np
 
-from firstword.serving.backends.cpu._native import GROUP_SIZE, PAGE_TOKENS
+from firstword.serving.backends.cpu._native import PAGE_TOKENS
 from firstword.serving.backends.cpu.backend import CpuBackend
-from firstword.serving.backends.cpu.layout import matrices, round_up
+from firstword.serving.backends.cpu.layout import matrices
 from firstword.serving.backends.cpu.packed_file import PackedFile
 from firstword.serving.backends.cpu.packing import Floats
 from firstword.serving.models.architecture import Architecture
 from firstword.serving.scheduling.sampling import Sampling
 from firstword.serving.scheduling.step import Draw, Segment, Step
+from firstword.settings import Precision
 
 Encode = Callable[[str], Sequence[int]]
 
@@ -35,14 +36,16 @@ def find_balances(
     architecture: Architecture,
     unbalanced: PackedFile,
     column_energies: Mapping[str, Floats],
+    precision: Precision,
     prompts: Sequence[Sequence[int]],
     threads: int,
 ) -> dict[str, Floats]:
-    layout = matrices(architecture, "q8", tied=True)
-    inputs = {m.input: np.zeros(round_up(m.columns, GROUP_SIZE), np.float32) for m in layout}
+    """By input, with a row for each expert or head that has inputs of its own."""
+    layout = matrices(architecture, precision, tied=True)
+    inputs = {m.input: np.zeros(m.balance_shape, np.float32) for m in layout}
     arrays = unbalanced.arrays | {f"{name}.energy": energy for name, energy in inputs.items()}
     pages = max(map(len, prompts)) // PAGE_TOKENS + 1
-    backend = CpuBackend(architecture, PackedFile(arrays, ""), "q8", pages, threads, "q16")
+    backend = CpuBackend(architecture, PackedFile(arrays, ""), precision, pages, threads, "q16")
     for prompt in prompts:
         for start in range(0, len(prompt), _CHUNK_TOKENS):
             tokens = prompt[start : start + _CHUNK_TOKENS]
@@ -53,11 +56,15 @@ def find_balances(
     for name, energy in inputs.items():
         by_matrix = [_normalized(column_energies[m.name]) for m in layout if m.input == name]
         columns = np.sum(by_matrix, axis=0)
-        balances[name] = (columns / _normalized(energy[: len(columns)])) ** 0.25
+        balances[name] = (columns / _normalized(energy[:, : columns.shape[1]])) ** 0.25
     return balances
 
 
-def _normalized(energy: Floats) -> Floats:
-    """Floored, and scaled to a mean of one. All ones if nothing was measured."""
-    floored = energy + np.float32(_FLOOR * np.median(energy) + 1e-6 * energy.mean())
-    return floored / floored.mean() if 0 < floored.mean() < np.inf else np.ones_like(energy)
+def _normalized(energies: Floats) -> Floats:
+    """Each row floored, and scaled to a mean of one. All ones where nothing was measured."""
+
+    def one(energy: Floats) -> Floats:
+        floored = energy + np.float32(_FLOOR * np.median(energy) + 1e-6 * energy.mean())
+        return floored / floored.mean() if 0 < floored.mean() < np.inf else np.ones_like(energy)
+
+    return np.stack([one(energy) for energy in energies])

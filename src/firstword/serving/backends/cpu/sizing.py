@@ -6,7 +6,7 @@ from firstword import machine
 from firstword.errors import FirstwordError
 from firstword.serving.backends.context import wanted_context
 from firstword.serving.backends.cpu._native import PAGE_TOKENS
-from firstword.serving.backends.cpu.backend import page_bytes
+from firstword.serving.backends.cpu.description import PageLayout
 from firstword.serving.backends.cpu.layout import packed_size_bytes
 from firstword.serving.models.architecture import Architecture
 from firstword.settings import USUAL_CACHE_BYTES, KvPrecision, Precision, Settings
@@ -21,7 +21,10 @@ def size_cache(
     settings: Settings,
 ) -> tuple[int, int]:
     """How many pages there are, and the longest context. Any second model is the draft model."""
-    each_page_bytes = sum(map(page_bytes, (model for model, _ in models), kv_precisions))
+    each_page_bytes = sum(
+        PageLayout.of(model, kv, window_pool=False).page_bytes
+        for (model, _), kv in zip(models, kv_precisions, strict=True)
+    )
     wanted_tokens, least_bytes = wanted_context(
         models[0][0], settings, PAGE_TOKENS, each_page_bytes
     )

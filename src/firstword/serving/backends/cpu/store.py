@@ -20,7 +20,7 @@ from firstword.serving.backends.cpu.packing import Packer
 from firstword.serving.models.checkpoint import Checkpoint
 from firstword.settings import Precision
 
-LAYOUT_VERSION = 2  # Raise it with any change to what packing writes.
+LAYOUT_VERSION = 3  # Raise it with any change to what packing writes.
 
 
 def packed_path(folder: Path, checkpoint: Checkpoint, precision: Precision) -> Path:
@@ -93,10 +93,12 @@ def _pack(
             packer.write(file, precision, {}, report)
         else:
             with TemporaryFile(dir=path.parent) as trial:
-                packer.write(trial, "q8", {}, lambda share: report(0.4 * share))
+                packer.write(trial, precision, {}, lambda done: report(0.3 * done), trial=True)
                 energies = packer.column_energies
-                balances = find_balances(model, map_packed(trial), energies, prompts, threads)
-            writer = packer.write(file, precision, balances, lambda done: report(0.5 + 0.4 * done))
+                balances = find_balances(
+                    model, map_packed(trial), energies, precision, prompts, threads
+                )
+            writer = packer.write(file, precision, balances, lambda done: report(0.4 + 0.5 * done))
             loss = measure_kv_divergence(model, map_packed(file), precision, prompts[0], threads)
             writer.add("kv_divergence", [np.array([loss], np.float32)])
             writer.finish()
