@@ -8,6 +8,7 @@ from firstword.tools.explain.forecast import Forecast, Scenario
 from firstword.tools.explain.hardware import catalogue, from_catalogue
 from firstword.tools.explain.roofline import Limit, Roofline
 from firstword.tools.explain.shape import ModelShape
+from tests.backends.architectures import WITH_LATENTS, WITH_SHARED_KV
 
 LLAMA_8B = {
     "model_type": "llama",
@@ -87,6 +88,17 @@ def test_attention_grows_with_the_square_until_a_window_is_full():
     assert sliding.attention_flops(50, 300) == pair * sum(min(n, 100) for n in range(51, 301))
     assert sliding.kv_bytes(5000) == full.kv_bytes(100)
     assert shape(MIXTRAL).kv_bytes(5000) == full.kv_bytes(5000)
+
+
+def test_shared_and_latent_kv_count_as_they_are_stored():
+    shared, latent = ModelShape(WITH_SHARED_KV), ModelShape(WITH_LATENTS)
+    assert shared.kv_bytes(100) == 2 * 2 * (21 * 2 * 24 + 100 * 48)
+    assert latent.kv_bytes(100) == 2 * 2 * 100 * (16 + 40)
+    # The layers that store no KV are only for the token that is sampled.
+    stored = ModelShape(replace(WITH_SHARED_KV, layers=WITH_SHARED_KV.layers[:2]))
+    last_token = stored.attention_flops(99, 100)
+    assert shared.attention_flops(0, 100) == stored.attention_flops(0, 100) + last_token
+    assert shared.token_parameters < 1.05 * stored.token_parameters
 
 
 def test_a_large_batch_is_limited_by_compute_and_gains_nothing_from_drafts():

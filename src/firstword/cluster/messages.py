@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 from firstword.records.record import RequestRecord
-from firstword.serving.scheduling.cost import CostModel
+from firstword.serving.scheduling.cost import CostModel, Sparsity
 
 HEARTBEAT_S = 5.0  # A reply has a frame this often, if only an empty one.
 
@@ -39,7 +39,8 @@ class LoadReport:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return replace(cls(**fields), cost=CostModel(**fields["cost"]))
+        cost = CostModel(**fields["cost"] | {"sparsity": Sparsity(**fields["cost"]["sparsity"])})
+        return replace(cls(**fields), cost=cost)
 
 
 @dataclass(slots=True, kw_only=True)

@@ -41,23 +41,36 @@ class StepShape(NamedTuple):
         )
 
 
+@dataclass(frozen=True, slots=True)
+class Sparsity:
+    """A step reads only the experts that its tokens go to, and those are taken to spread evenly."""
+
+    idle: float = 0.0  # The weights that one token does not read, over those that it does.
+    active_share: float = 1.0  # Of the experts, those that one token goes to.
+
+    def reads(self, tokens: float) -> float:
+        """The weights that a step reads, over those that one token does."""
+        return 1 + self.idle * (1 - math.pow(1 - self.active_share, max(0, tokens - 1)))
+
+
 @dataclass(slots=True, kw_only=True)
 class CostModel:
     """A step's seconds are
 
-    hypot(depth weights_s, tokens token_s) + pairs pair_s + keys key_s + outputs output_s
+    hypot(depth reads weights_s, tokens token_s) + pairs pair_s + keys key_s + outputs output_s
     """
 
-    weights_s: float  # To read every weight from memory.
+    weights_s: float  # To read one token's weights from memory.
     token_s: float  # To multiply one token by them.
     pair_s: float
     key_s: float
     output_s: float
+    sparsity: Sparsity = Sparsity()
 
     def seconds(self, shape: StepShape) -> float:
         # Reading weights and multiplying overlap, so a step's first few tokens are nearly free.
         return (
-            math.hypot(shape.depth * self.weights_s, shape.tokens * self.token_s)
+            math.hypot(self._reading_s(shape), shape.tokens * self.token_s)
             + shape.pairs * self.pair_s
             + shape.keys * self.key_s
             + shape.outputs * self.output_s
@@ -88,10 +101,14 @@ class CostModel:
         def correction(part_s: float) -> float:
             return math.pow(ratio, LEARNING_RATE * part_s / predicted_s)
 
-        reading_s, multiplying_s = shape.depth * self.weights_s, shape.tokens * self.token_s
+        reading_s, multiplying_s = self._reading_s(shape), shape.tokens * self.token_s
         overlapped_s = math.hypot(reading_s, multiplying_s)
         self.weights_s *= correction(reading_s**2 / overlapped_s)
         self.token_s *= correction(multiplying_s**2 / overlapped_s)
         self.pair_s *= correction(shape.pairs * self.pair_s)
         self.key_s *= correction(shape.keys * self.key_s)
         self.output_s *= correction(shape.outputs * self.output_s)
+
+    def _reading_s(self, shape: StepShape) -> float:
+        reads = self.sparsity.reads(shape.tokens / shape.depth) if self.sparsity.idle else 1
+        return shape.depth * reads * self.weights_s

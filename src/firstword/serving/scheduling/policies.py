@@ -157,7 +157,8 @@ class Deadline:
 
     def default_prefill_s(self, cost: CostModel) -> float:
         """A large model needs longer steps, or it would spend them on fetching its weights."""
-        return max(self.step_s, 3 * cost.weights_s, self.step_tokens * cost.token_s)
+        every_weight_s = cost.weights_s * cost.sparsity.reads(math.inf)
+        return max(self.step_s, 3 * every_weight_s, self.step_tokens * cost.token_s)
 
     def _late_share(self, queue: Queue) -> float:
         """Of the time to come, how much late tasks can count on.

@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 
 from firstword import machine
 from firstword.errors import FirstwordError
-from firstword.serving.backends.cpu._native import GROUP_SIZE, PAGE_TOKENS, packed_bytes
+from firstword.serving.backends.cpu._native import PAGE_TOKENS
 from firstword.serving.backends.cpu.backend import CpuBackend
-from firstword.serving.backends.cpu.layout import matrices, packed_size_bytes, round_up
+from firstword.serving.backends.cpu.layout import matrices, packed_size_bytes, vectors
 from firstword.serving.backends.cpu.packed_file import PackedFile, ask_for_huge_pages
 from firstword.serving.backends.timing import extra_s, synthetic_step, time_interleaved
-from firstword.serving.models.architecture import Architecture
+from firstword.serving.models.architecture import Architecture, Layer
+from firstword.serving.models.blocks import Attention, Experts, Mlp
 from firstword.serving.scheduling.sampling import Sampling
 from firstword.settings import KvPrecision, Precision
 from firstword.tools.explain.hardware import HERE, Hardware, from_catalogue, precision_named
@@ -47,7 +48,7 @@ def roofline_of(model: str, name: str | None, precision: str | None, devices: in
         raise FirstwordError("--devices has no use with --hardware here.")
     for served in get_args(Precision):
         if served == precision_named(precision or "q8"):
-            shape = replace(shape, kv_number_bytes=2 if served == "f32" else 1)
+            shape = replace(shape, kv_number_bytes=2 if served == "f32" else 1, latent_copies=2)
             return Roofline(shape, measure(shape, served))
     choices = ", ".join(get_args(Precision))
     raise FirstwordError(f"This machine's kernels have no {precision}. Use {choices}.")
@@ -56,7 +57,7 @@ def roofline_of(model: str, name: str | None, precision: str | None, devices: in
 def measure(shape: ModelShape, precision: Precision) -> Hardware:
     memory_bytes, threads = machine.available_memory_bytes(), machine.usable_cores()
     model = _stand_in(shape.architecture, precision)
-    small = ModelShape(model, tied=True, kv_number_bytes=shape.kv_number_bytes)
+    small = replace(shape, architecture=model, tied=True)
     size_bytes = packed_size_bytes(model, precision, tied=True)
     if 2 * size_bytes > memory_bytes:
         raise FirstwordError("This machine has too little memory for even one layer of that model.")
@@ -88,7 +89,7 @@ def measure(shape: ModelShape, precision: Precision) -> Hardware:
     weights_s = _memory_s(one_s, token_s, overlap)
     one_query_s = small.attention_flops(_LONG_CONTEXT, _LONG_CONTEXT + 1) / attention_flops
     keys_s = _memory_s(extra_s(late_one_s, one_s), one_query_s, overlap)
-    dense = ModelShape(shape.architecture, tied=True)
+    whole = ModelShape(shape.architecture, tied=True)
     return Hardware(
         title=f"this machine ({backend.description.partition(', ')[2]})",
         precision=precision,
@@ -97,7 +98,7 @@ def measure(shape: ModelShape, precision: Precision) -> Hardware:
         bytes_per_s=size_bytes / weights_s,
         kv_bytes_per_s=small.kv_bytes(_LONG_CONTEXT) / keys_s,
         memory_bytes=memory_bytes,
-        weight_bytes=packed_size_bytes(dense.architecture, precision, tied=True) / dense.parameters,
+        weight_bytes=packed_size_bytes(whole.architecture, precision, tied=True) / whole.parameters,
         overlap=overlap,
         measured=True,
     )
@@ -105,27 +106,28 @@ def measure(shape: ModelShape, precision: Precision) -> Hardware:
 
 def _stand_in(model: Architecture, precision: Precision) -> Architecture:
     whole_bytes = packed_size_bytes(model, precision, tied=True)
-    layer = replace(model.layers[0], window=None)
-    one = replace(model, vocabulary_size=_TINY_VOCABULARY, layers=(layer,), biased=frozenset())
+    first, last = model.layers[0].mixer, model.layers[-1].feed_forward
+    mixer = replace(first, window=None) if isinstance(first, Attention) else first
+    size = last.active * last.size + last.shared_size if isinstance(last, Experts) else last.size
+    layer = Layer(mixer, Mlp(size=size))  # Constant weights would send every token one way.
+    one = replace(model, vocabulary_size=_TINY_VOCABULARY, layers=(layer,))
     depth = min(whole_bytes, _STAND_IN_BYTES) / packed_size_bytes(one, precision, tied=True)
     return replace(one, layers=(layer,) * math.ceil(depth))
 
 
 def _weights(model: Architecture, precision: Precision) -> PackedFile:
     arrays: dict[str, NDArray[Any]] = {
-        name: np.ones(size, np.float32)
-        for name, size in model.weight_shapes().items()
-        if name.endswith("_norm")
+        name: np.ones(size, np.float32) for name, size in vectors(model).items()
     }
     layout = matrices(model, precision, tied=True)
-    sizes = [packed_bytes(matrix.format, matrix.rows, matrix.columns) for matrix in layout]
+    sizes = [matrix.size_bytes for matrix in layout]
     mapping = mmap.mmap(-1, sum(sizes), flags=mmap.MAP_PRIVATE)
     ask_for_huge_pages(mapping)
     memory = np.frombuffer(mapping, np.uint8)
     memory.fill(_FILLING)
     for matrix, tiles in zip(layout, np.split(memory, np.cumsum(sizes)[:-1]), strict=True):
         arrays[matrix.name] = tiles
-        arrays[f"{matrix.name}.balance"] = np.ones(round_up(matrix.columns, GROUP_SIZE), np.float32)
+        arrays[f"{matrix.name}.balance"] = np.ones(matrix.balance_shape, np.float32)
     return PackedFile(arrays, checksum="")
 
 

@@ -7,93 +7,80 @@ from functools import cached_property
 from typing import Self
 
 from firstword.serving.models.architecture import Architecture
+from firstword.serving.models.blocks import KvNeed, Mixer
 from firstword.serving.models.config import Config
-from firstword.serving.models.families import FAMILIES, identify
+from firstword.serving.models.families import identify
+from firstword.serving.models.work import active_weights, sparsity_of
+from firstword.serving.scheduling.cost import Sparsity
 
-# Mixtures of experts, which can be estimated though not served: the dense family of each,
-# and the option that gives one expert's width.
-_MIXTURES = {
-    "mixtral": ("mistral", "intermediate_size"),
-    "qwen3_moe": ("qwen3", "moe_intermediate_size"),
-}
 _STORAGE_OPTIONS = dict.fromkeys(("quantization_config", "quantization", "compression_config"))
 
 
 @dataclass(frozen=True)
 class ModelShape:
-    architecture: Architecture  # Its MLP is one expert.
+    architecture: Architecture
     tied: bool = False
-    experts: int = 1
-    active_experts: int = 1
     kv_number_bytes: int = 2
+    latent_copies: int = 1  # The CPU's kernels keep a latent as a key and again as a value.
 
     @classmethod
     def of(cls, config: Config) -> Self:
         """How the checkpoint is stored does not matter: the precision is the caller's choice."""
-        config, experts, active = config.but(**_STORAGE_OPTIONS), 1, 1
-        if mixture := config.choice("model_type", {**dict.fromkeys(FAMILIES), **_MIXTURES}):
-            config.forbid("mlp_only_layers")
-            key = "num_experts" if "num_experts" in config else "num_local_experts"
-            experts = config.whole(key)
-            active = config.whole("num_experts_per_tok", most=experts)
-            config = config.over({"sliding_window": None}).but(
-                model_type=mixture[0],
-                intermediate_size=config.whole(mixture[1]),
-                architectures=None,
-                num_local_experts=None,
-            )
-        family, config = identify(config, None)
-        return cls(family.describe(config), config.flag("tie_word_embeddings"), experts, active)
+        family, config = identify(config.but(**_STORAGE_OPTIONS), None)
+        return cls(family.describe(config), config.flag("tie_word_embeddings"))
 
-    @property
+    @cached_property
     def parameters(self) -> int:
-        tables = self.head_parameters * (1 if self.tied else 2)
-        return tables + self._common_parameters + self.experts * self._expert_parameters
+        every = sum(map(math.prod, self.architecture.weight_shapes().values()))
+        return every - self.tied * self.architecture.vocabulary_size * self.architecture.hidden_size
 
-    @property
+    @cached_property
     def head_parameters(self) -> int:
-        return self.architecture.vocabulary_size * self.architecture.hidden_size
+        """Those that only a sampled token uses: the head, and any layers past the KV depth."""
+        model = self.architecture
+        beyond = active_weights(model) - active_weights(model, model.kv_depth)
+        return model.vocabulary_size * model.hidden_size + beyond
 
-    @property
+    @cached_property
     def token_parameters(self) -> int:
-        """Active parameters for a token, without the output head, which only sampled rows use."""
-        return self._common_parameters + self.active_experts * self._expert_parameters
+        """Those that are active for every token."""
+        return active_weights(self.architecture, self.architecture.kv_depth)
 
     def parameters_read(self, tokens: int) -> float:
         """In one step, where tokens spread evenly over the experts."""
-        idle_share = (1 - self.active_experts / self.experts) ** tokens
-        in_experts = self.experts * (1 - idle_share) * self._expert_parameters
-        return self.head_parameters + self._common_parameters + in_experts
+        return (self.head_parameters + self.token_parameters) * self.sparsity.reads(tokens)
+
+    @cached_property
+    def sparsity(self) -> Sparsity:
+        return sparsity_of(self.architecture)
 
     def attention_flops(self, start: int, end: int) -> int:
-        """4 * heads * head_size for each query-key pair: a multiply-add for QK, and one for V."""
-        pairs = sum(
-            layers * (_pairs(end, window) - _pairs(start, window))
-            for window, layers in self._windows.items()
-        )
-        return 4 * self.architecture.heads * self.architecture.head_size * pairs
+        """Past the KV depth, only the last of the tokens attends."""
+        flops = 0
+        for (mixer, within_depth), layers in self._mixers.items():
+            first = start if within_depth else max(start, end - 1)
+            pairs = _pairs(end, mixer.window) - _pairs(first, mixer.window)
+            flops += layers * mixer.pair_flops * pairs
+        return flops
 
     def kv_bytes(self, tokens: int) -> int:
         """The KV cache of `tokens` tokens. A sliding-window layer keeps only its window."""
-        kept = sum(n * min(tokens, window or tokens) for window, n in self._windows.items())
-        model = self.architecture
-        return 2 * model.kv_heads * model.head_size * self.kv_number_bytes * kept
+        numbers = sum(
+            layers
+            * (self.latent_copies if kv.latent else 2)
+            * (kv.kv_heads * kv.head_size * min(tokens, kv.window or tokens))
+            for kv, layers in self._needs.items()
+        )
+        return numbers * self.kv_number_bytes
 
     @cached_property
-    def _windows(self) -> Counter[int | None]:
-        return Counter(layer.window for layer in self.architecture.layers)
+    def _mixers(self) -> Counter[tuple[Mixer, bool]]:
+        depth, layers = self.architecture.kv_depth, self.architecture.layers
+        return Counter((layer.mixer, index < depth) for index, layer in enumerate(layers))
 
     @cached_property
-    def _expert_parameters(self) -> int:
-        model = self.architecture
-        return 3 * model.hidden_size * model.mlp_size * len(model.layers)
-
-    @cached_property
-    def _common_parameters(self) -> int:
-        model = self.architecture
-        dense = sum(map(math.prod, model.weight_shapes().values()))
-        routers = (self.experts > 1) * self.experts * model.hidden_size * len(model.layers)
-        return dense - 2 * self.head_parameters - self._expert_parameters + routers
+    def _needs(self) -> Counter[KvNeed]:
+        return Counter(layer.mixer.kv for layer in self.architecture.layers if layer.mixer.kv)
 
 
 def _pairs(tokens: int, window: int | None) -> int:

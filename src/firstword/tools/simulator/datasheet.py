@@ -30,6 +30,7 @@ def speed_on(hardware: Hardware, shape: ModelShape, settings: Settings) -> Speed
         output_s=multiply_s(shape.head_parameters),
         pair_s=pair_flops / (FLOPS_SHARE * hardware.attention_flops),
         key_s=read_s(shape.kv_bytes(_FAR) / _FAR),
+        sparsity=shape.sparsity,
     )
     weights_bytes = round(shape.parameters * hardware.weight_bytes)
     room_bytes = MEMORY_SHARE * hardware.memory_bytes - weights_bytes

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Self
 
 from firstword.records.record import RequestRecord
-from firstword.serving.scheduling.cost import CostModel, StepShape
+from firstword.serving.scheduling.cost import CostModel, Sparsity, StepShape
 from firstword.settings import CPU_STEP_TOKENS
 
 STEP_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 2048)
@@ -23,6 +23,7 @@ class Steps:
     key_s: float
     noise: float = 0.03  # The deviation of a step's logarithm from its neighbours'.
     drift: float = 0.02  # And of one second's from another's.
+    sparsity: Sparsity = field(default=Sparsity(), repr=False)  # Only for the policy's estimate.
 
     def seconds(self, load: StepShape) -> float:
         tokens = load.tokens / load.depth  # In each of the layers that the step passes.
@@ -44,6 +45,7 @@ class Steps:
             pair_s=self.pair_s,
             key_s=self.key_s,
             output_s=self.output_s,
+            sparsity=self.sparsity,
         )
 
     @classmethod
@@ -54,6 +56,7 @@ class Steps:
             output_s=cost.output_s,
             pair_s=cost.pair_s,
             key_s=cost.key_s,
+            sparsity=cost.sparsity,
         )
 
 
