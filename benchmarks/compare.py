@@ -216,6 +216,7 @@ def main(
     repeats: Annotated[int, typer.Option(min=1, max=3, help="Of a cold request, a round.")] = 3,
     seconds: Annotated[float, typer.Option(min=1, help="How long load keeps arriving.")] = 60,
     timeout: Annotated[float, typer.Option(help="Seconds for a request.")] = yardstick.TIMEOUT_S,
+    four_bits: Annotated[bool, typer.Option(help="Weights of 4 bits, and not 8.")] = False,
     seed: int = 1,
     text: TextFile = None,
     folder: Annotated[Path, typer.Option(help="Where the peers are set up.")] = DEFAULT_FOLDER,
@@ -226,9 +227,10 @@ def main(
     names = [each if each in VERSIONS else named_command(each)[0] for each in given]
     if len({OURS, *names}) <= len(names):
         raise typer.BadParameter("each server needs a name of its own", param_hint="--peer")
+    built_in = Peers(folder, 4 if four_bits else 8)
     launches = {  # All set-up comes before any measurement.
-        load: [(OURS, firstword(load.model))]
-        + [launch_command(each, load, Peers(folder)) for each in given]
+        load: [(OURS, firstword(load.model, f"--precision q{built_in.bits}"))]
+        + [launch_command(each, load, built_in) for each in given]
         for load in chosen
     }
     results: Results = {load: [] for load in chosen}
@@ -249,7 +251,7 @@ def main(
     conditions = [
         f"{cores()} cores of {processor()}. Prompts from {source}.",
         f"Rounds: {rounds}, with {seconds:g} s of arrivals under load.",
-        *(f"{name}: {VERSIONS[name]}." for name in names if name in given),
+        *(f"{name}: {built_in.version(name)}." for name in names if name in given),
         *failures(results),
     ]
     full, headlines = tables(results, names)

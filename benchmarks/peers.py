@@ -27,9 +27,10 @@ REQUIREMENTS = [
 # OpenVINO and NNCF report their use unless they are told not to. llama.cpp reports nothing.
 NO_TELEMETRY = ["env", "OPENVINO_TELEMETRY_OPTOUT=1", "HF_HUB_DISABLE_TELEMETRY=1"]
 VERSIONS = {
-    "llama.cpp": f"from llama-cpp-python {LLAMA_CPP_PYTHON}, Q8_0",
-    "OpenVINO": f"GenAI {OPENVINO_GENAI}, int8",
+    "llama.cpp": f"from llama-cpp-python {LLAMA_CPP_PYTHON}, {{gguf}}",
+    "OpenVINO": f"GenAI {OPENVINO_GENAI}, int{{bits}}",
 }
+GGUF_TYPES = {8: "Q8_0", 4: "Q4_K_M"}
 DEFAULT_FOLDER = Path(__file__).parent.parent / ".peers"
 
 
@@ -38,6 +39,10 @@ class Peers:
     """Each method gives a path or a command, and first builds whatever that needs."""
 
     folder: Path
+    bits: int = 8  # Of a weight.
+
+    def version(self, peer: str) -> str:
+        return VERSIONS[peer].format(gguf=GGUF_TYPES[self.bits], bits=self.bits)
 
     def command(self, peer: str, model: str, concurrent: bool) -> str:
         """Serves the model on loopback, at {port}."""
@@ -80,7 +85,9 @@ class Peers:
 
         return self._once(f"llama.cpp-{LLAMA_CPP_PYTHON}", build) / "bin" / name
 
-    def gguf(self, model: str, precision: str = "Q8_0") -> Path:
+    def gguf(self, model: str, precision: str | None = None) -> Path:
+        precision = precision or GGUF_TYPES[self.bits]
+
         def convert(file: Path) -> None:
             script = self.llama_source() / "convert_hf_to_gguf.py"
             options = ["--outtype", "f16", "--outfile", file]
@@ -95,10 +102,10 @@ class Peers:
     def openvino_model(self, model: str) -> Path:
         def export(destination: Path) -> None:
             program = [self.python().with_name("optimum-cli"), "export", "openvino"]
-            options = ["--task", "text-generation-with-past", "--weight-format", "int8"]
+            options = ["--task", "text-generation-with-past", "--weight-format", f"int{self.bits}"]
             _run(*NO_TELEMETRY, *program, "-m", _checkpoint(model), *options, destination)
 
-        return self._once(f"{_file_name(model)}-openvino-{OPENVINO_GENAI}", export)
+        return self._once(f"{_file_name(model)}-openvino-{OPENVINO_GENAI}-int{self.bits}", export)
 
     def _once(self, name: str, make: Callable[[Path], None]) -> Path:
         """A marker tells a finished step from one that was interrupted."""
