@@ -45,6 +45,10 @@ class Config:
     def but(self, **changes: Any) -> Self:
         return replace(self, values={**self.values, **changes})
 
+    def first_of(self, *names: str) -> str:
+        """For a setting that has had several names: the first that is there, or else the last."""
+        return next((name for name in names if name in self), names[-1])
+
     def section(self, name: str) -> Self:
         values: dict[str, Any] = self._get(name, {}, "an object", lambda v: isinstance(v, dict))
         return replace(self, values=values, prefix=f"{self.prefix}{name}.")
@@ -69,6 +73,13 @@ class Config:
             return isinstance(value, list) and len(value) == count and all(map(_is_positive, value))
 
         return self._get(name, None, f"a list of {count} numbers above 0", valid)
+
+    def for_each(self, name: str, count: int) -> list[Any]:
+        """From a list of that length, or from one value for all."""
+        values: Any = self._get(
+            name, None, f"a list of {count}", lambda v: not isinstance(v, list) or len(v) == count
+        )
+        return values if isinstance(values, list) else [values] * count
 
     def flag(self, name: str, default: bool = False) -> bool:
         return bool(self._get(name, default, "true or false", lambda v: v in (True, False)))

@@ -10,8 +10,9 @@ from tokenizers import AddedToken, Tokenizer
 from firstword.errors import FirstwordError
 from firstword.serving.models.checkpoint import Checkpoint, GenerationDefaults
 from firstword.serving.models.config import Config
+from firstword.serving.models.end_tokens import end_tokens_of
 from firstword.serving.models.families import identify
-from firstword.serving.models.safetensors_files import INDEX_FILE, SafetensorsFiles, find_shards
+from firstword.serving.models.safetensors_files import INDEX_FILE, SafetensorsFiles, fp8_block
 from firstword.serving.models.start_token import bos_text_of, prepend_bos
 from firstword.serving.models.templates import one_template
 from firstword.textfile import read_text
@@ -48,8 +49,9 @@ def check_supported(folder: Path) -> None:
     family.describe(config)
 
 
-def read_folder(folder: Path, name: str, max_context: int | None) -> Checkpoint:
-    shards = find_shards(folder)
+def read_folder(
+    folder: Path, shards: tuple[Path, ...], name: str, max_context: int | None
+) -> Checkpoint:
     whole = Config.read(folder / "config.json")
     family, config = identify(whole, max_context)
     architecture = family.describe(config)
@@ -66,11 +68,17 @@ def read_folder(folder: Path, name: str, max_context: int | None) -> Checkpoint:
     return Checkpoint(
         name=name,
         architecture=architecture,
-        weights=SafetensorsFiles(shards, architecture, family, config.flag("tie_word_embeddings")),
+        weights=SafetensorsFiles(
+            paths=shards,
+            architecture=architecture,
+            storage=family.storage(config),
+            tied=config.flag("tie_word_embeddings"),
+            fp8_block=fp8_block(config),
+        ),
         tokenizer=tokenizer,
         chat_template=one_template(_templates(folder, text), bos_text),
         named_tokens=named_tokens,
-        end_tokens=architecture.known_tokens(ends),
+        end_tokens=architecture.known_tokens(end_tokens_of(tokenizer, ends)),
         defaults=_defaults(generation),
     )
 

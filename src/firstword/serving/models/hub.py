@@ -6,18 +6,25 @@ cache's documented layout alone.
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from http import HTTPStatus
+from os.path import getmtime
 from pathlib import Path
 
 from firstword.errors import FirstwordError
-from firstword.serving.models.folder import SMALL_FILES, check_supported
-from firstword.serving.models.gguf.splits import split_names
+from firstword.serving.models.files import File
+from firstword.serving.models.folder import SMALL_FILES, check_supported, read_folder
+from firstword.serving.models.gguf.choice import gguf_models, pick_gguf
 from firstword.serving.models.safetensors_files import (
     INDEX_FILE,
     SINGLE_FILE,
     explain_absence,
     shard_names,
 )
+
+
+class _NoRangesError(Exception):
+    """A mirror that can only send whole files."""
 
 
 def find_folder(repository: str) -> Path:
@@ -33,21 +40,26 @@ def find_folder(repository: str) -> Path:
         _require(repository, listed, ["tokenizer.json"])
         # The weights come last: once they are there, so is all else that the repository has.
         _download(repository, [name for name in SMALL_FILES if name in listed])
+        read_folder(folder, (), repository, max_context=None)  # For its tokenizer's faults.
         shards = [SINGLE_FILE] if SINGLE_FILE in listed else shard_names(folder)
         _require(repository, listed, shards)
         return _download(repository, shards).parent
 
 
-def find_gguf(repository: str, file: str) -> Path:
-    names = split_names(file)
-    if (folder := _cached_snapshot(repository)) and _has_all(folder, names):
-        return folder / names[0]
+def find_gguf(repository: str, wanted: str) -> Path:
+    """`wanted` is a file's name, or a quantization."""
+    for folder in _cached_snapshots(repository):
+        cached = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+        if (names := pick_gguf(repository, cached, wanted)) and _has_all(folder, names):
+            return folder / names[0]
     with _hub_errors(repository):
         listed = _list_files(repository)
-        if file not in listed or not file.lower().endswith(".gguf"):
-            ggufs = ", ".join(name for name in listed if name.lower().endswith(".gguf")) or "none"
-            raise FirstwordError(f"{repository} has no GGUF file {file!r}. It has {ggufs}.")
+        if not (names := pick_gguf(repository, listed, wanted)):
+            ggufs = ", ".join(gguf_models(listed)) or "none"
+            raise FirstwordError(f"{repository} has no GGUF file {wanted!r}. It has {ggufs}.")
         _require(repository, listed, names)
+        with suppress(_NoRangesError):
+            _check_gguf(repository, names)
         return _download(repository, names)
 
 
@@ -67,6 +79,55 @@ def _cached_snapshot(repository: str) -> Path | None:
         return root / "snapshots" / (root / "refs" / "main").read_text().strip()
     except (OSError, ValueError):
         return None
+
+
+def _cached_snapshots(repository: str) -> list[Path]:
+    """The latest first. Files that were downloaded at different times may be in different ones."""
+    if not (latest := _cached_snapshot(repository)):
+        return []
+    return [latest, *sorted(set(latest.parent.glob("*")) - {latest}, key=getmtime, reverse=True)]
+
+
+def _check_gguf(repository: str, names: Sequence[str]) -> None:
+    """The headers alone tell whether the settings, the tokenizer and every tensor will do."""
+    from firstword.serving.models.gguf.loading import as_checkpoint
+    from firstword.serving.models.gguf.reader import joined, read_part
+
+    parts = []
+    for name in names:
+        try:
+            parts.append(read_part(_remote_file(repository, name)))
+        except ValueError as error:
+            raise FirstwordError(f"{repository}:{name} is damaged on the hub: {error}.") from None
+    with as_checkpoint(joined(parts), (), repository, max_context=None).weights.open():
+        pass
+
+
+def _remote_file(repository: str, name: str) -> File:
+    from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_url, hf_raise_for_status
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    url = hf_hub_url(repository, name)
+
+    def read(offset: int, size: int) -> bytes:
+        headers = build_hf_headers() | {
+            "Range": f"bytes={offset}-{offset + size - 1}",
+            "Accept-Encoding": "identity",
+        }
+        request = get_session().stream(
+            "GET", url, headers=headers, follow_redirects=True, timeout=30
+        )
+        with request as response:
+            hf_raise_for_status(response)
+            if response.status_code != HTTPStatus.PARTIAL_CONTENT:
+                raise _NoRangesError
+            if len(content := response.read()) != size:
+                raise _NoRangesError
+        return content
+
+    if (size_bytes := get_hf_file_metadata(url).size) is None:
+        raise _NoRangesError
+    return File(f"{repository}:{name}", size_bytes, read)
 
 
 def _is_whole(folder: Path) -> bool:

@@ -7,12 +7,14 @@ from firstword.errors import FirstwordError
 from firstword.serving.models import hub
 from firstword.serving.models.checkpoint import Checkpoint
 from firstword.serving.models.folder import read_folder
+from firstword.serving.models.safetensors_files import find_shards
 
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*(?:/[\w.-]+)?)(?::(?P<file>.+))?")
 
 
 def load_checkpoint(model: str, max_context: int | None = None) -> Checkpoint:
-    """`model` is a folder, a GGUF file, a name on the hub, or `name:file` for a GGUF file there.
+    """`model` is a folder, a GGUF file, a name on the hub, or for a GGUF file there,
+    `name:file` or `name:Q4_K_M`.
 
     `max_context` is the longest context that will be served, on which LongRoPE depends. No weight
     is read until they are opened.
@@ -20,7 +22,7 @@ def load_checkpoint(model: str, max_context: int | None = None) -> Checkpoint:
     try:
         path = _locate(model)
         if path.is_dir():
-            return read_folder(path, model, max_context)
+            return read_folder(path, find_shards(path), model, max_context)
         from firstword.serving.models.gguf.loading import read_gguf
 
         return read_gguf(path, model, max_context)
@@ -41,5 +43,5 @@ def _locate(model: str) -> Path:
         return hub.find_folder(model)
     raise FirstwordError(
         f"There is no file or folder {model!r}. "
-        "A model on the hub is written owner/name, or owner/name:file.gguf."
+        "A model on the hub is written owner/name, owner/name:Q4_K_M or owner/name:file.gguf."
     )

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from firstword.errors import FirstwordError
 from firstword.serving.models.blocks import Rotary
 from firstword.serving.models.config import Config
 
@@ -29,9 +30,10 @@ def rotary_settings(config: Config) -> Config:
 
 def describe_rotary(settings: Config, head_size: int) -> Rotary:
     settings.forbid("mrope_section", "short_mscale", "long_mscale")
-    rotated = int(head_size * settings.number("partial_rotary_factor", 1, most=1))
+    share = settings.number("partial_rotary_factor", 1, most=1)
+    rotated = head_size if settings.text("rope_type") == "proportional" else int(head_size * share)
     if rotated % 2 or not rotated:
-        settings.refuse("partial_rotary_factor", f"which leaves {rotated} dimensions to pair up")
+        raise FirstwordError(f"{settings.source} leaves RoPE {rotated} dimensions to pair up.")
     if (base := settings.positive("rope_theta")) <= 1:
         settings.refuse("rope_theta", "and must be above 1")
     plain = base ** -(np.arange(0, rotated, 2) / rotated)
@@ -45,12 +47,26 @@ def extended_context(settings: Config) -> int:
     return int(factor * settings.whole(ORIGINAL_CONTEXT))
 
 
+def score_gain(settings: Config) -> float:
+    """DeepSeek's YaRN also multiplies whole attention scores, with the part that has no RoPE."""
+    strength = settings.number("mscale_all_dim", 0, most=100)
+    if not strength or settings.text("rope_type") == "default":
+        return 1.0
+    return _mscale(_scaling_factor(settings), strength) ** 2
+
+
 def _unscaled(plain: Frequencies, _: Config) -> Scaled:
     return plain, 1.0
 
 
 def _linear(plain: Frequencies, settings: Config) -> Scaled:
     return plain / settings.positive("factor"), 1.0
+
+
+def _proportional(plain: Frequencies, settings: Config) -> Scaled:
+    """The whole head is paired up, and only the pairs with the highest frequencies turn."""
+    turning = int(len(plain) * settings.number("partial_rotary_factor", 1))
+    return plain * (np.arange(len(plain)) < turning) / settings.positive("factor", 1), 1.0
 
 
 def _llama3(plain: Frequencies, settings: Config) -> Scaled:
@@ -68,16 +84,15 @@ def _yarn(plain: Frequencies, settings: Config) -> Scaled:
     def pair_with(rotations: float) -> float:
         return len(plain) * math.log(original / (rotations * math.tau), base)
 
-    def mscale(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
-
     first = pair_with(settings.positive("beta_fast", 32))
     last = pair_with(settings.positive("beta_slow", 1))
     if settings.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     share = _ramp(np.arange(float(len(plain))), max(first, 0), min(last, 2 * len(plain) - 1))
     above, below = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
-    usual = mscale(above) / mscale(below) if above and below else mscale(1)
+    usual = _mscale(factor, 1)
+    if above and below:
+        usual = _mscale(factor, above) / _mscale(factor, below)
     return _interpolated(plain, factor, share), settings.positive("attention_factor", usual)
 
 
@@ -88,6 +103,10 @@ def _longrope(plain: Frequencies, settings: Config) -> Scaled:
     factors = settings.positives("long_factor" if served > original else "short_factor", len(plain))
     usual = math.sqrt(1 + math.log(max(_scaling_factor(settings), 1), original))
     return plain / factors, settings.positive("attention_factor", usual)
+
+
+def _mscale(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
 def _scaling_factor(settings: Config) -> float:
@@ -107,6 +126,7 @@ _SCALINGS: dict[str, Callable[[Frequencies, Config], Scaled]] = {
     "default": _unscaled,
     "dynamic": _unscaled,  # It acts only past the stated context, which no request reaches.
     "linear": _linear,
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

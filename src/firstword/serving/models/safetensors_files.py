@@ -1,20 +1,16 @@
 """Weights in safetensors files, under the names that transformers gives them."""
 
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from firstword.errors import FirstwordError
 from firstword.serving.models.architecture import Architecture
 from firstword.serving.models.config import Config
-from firstword.serving.models.families.family import Family
-from firstword.serving.models.tensors import MatchedTensors, Naming, Tensor, unreadable
+from firstword.serving.models.families.family import Storage
+from firstword.serving.models.gguf.choice import gguf_models
+from firstword.serving.models.tensors import MatchedTensors, Naming
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -26,11 +22,33 @@ _LAYER_NAMES = {
     "value": "self_attn.v_proj",
     "query_norm": "self_attn.q_norm",
     "key_norm": "self_attn.k_norm",
+    "sinks": "self_attn.sinks",
+    "query_down": "self_attn.q_a_proj",
+    "query_down_norm": "self_attn.q_a_layernorm",
+    "latent": "self_attn.kv_a_proj_with_mqa",
+    "latent_norm": "self_attn.kv_a_layernorm",
+    "head_keys": "self_attn.kv_b_proj",
+    "head_values": "self_attn.kv_b_proj",
     "attention_output": "self_attn.o_proj",
     "mlp_norm": "post_attention_layernorm",
     "gate": "mlp.gate_proj",
     "up": "mlp.up_proj",
     "down": "mlp.down_proj",
+    "router": "mlp.gate",
+    "selection_bias": "mlp.gate.e_score_correction_bias",
+    "expert_gate": "mlp.experts.*.gate_proj | mlp.experts.gate_up_proj",
+    "expert_up": "mlp.experts.*.up_proj | mlp.experts.gate_up_proj",
+    "expert_down": "mlp.experts.*.down_proj | mlp.experts.down_proj",
+    "shared_gate": "mlp.shared_experts.gate_proj",
+    "shared_up": "mlp.shared_experts.up_proj",
+    "shared_down": "mlp.shared_experts.down_proj",
+}
+_OUTER_NAMES = {
+    "embedding": "embed_tokens",
+    "layer_embedding": "embed_tokens_per_layer",
+    "layer_projection": "per_layer_model_projection",
+    "layer_norm": "per_layer_projection_norm",
+    "final_norm": "norm",
 }
 # Where the layers and the head are: in a text model, then in multimodal ones, old and new.
 _HEADS_BY_ROOT = {
@@ -61,7 +79,7 @@ def find_shards(folder: Path) -> tuple[Path, ...]:
 
 def explain_absence(model: str, files: Collection[str]) -> FirstwordError:
     """For a folder or a repository that has these files, and no weights that we read."""
-    if ggufs := sorted(name for name in files if name.lower().endswith(".gguf")):
+    if ggufs := gguf_models(files):
         example = next((name for name in ggufs if "q8_0" in name.lower()), ggufs[0])
         joint = "/" if Path(model).is_dir() else ":"
         return FirstwordError(f"{model} has GGUF files. Name one, as in {model}{joint}{example}.")
@@ -75,46 +93,33 @@ def explain_absence(model: str, files: Collection[str]) -> FirstwordError:
     return FirstwordError(f"{model} has no weights: neither {SINGLE_FILE} nor {INDEX_FILE}.")
 
 
-@dataclass(frozen=True, slots=True)
+def fp8_block(config: Config) -> tuple[int, int]:
+    """The rows and columns that share a scale."""
+    settings = config.section("quantization_config")
+    sizes = settings.items("weight_block_size", int, [128, 128])
+    if len(sizes) != 2 or not all(0 < size <= 1 << 16 for size in sizes):
+        settings.refuse("weight_block_size", "and must be two numbers from 1 to 65536")
+    return sizes[0], sizes[1]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class SafetensorsFiles:
     paths: tuple[Path, ...]
     architecture: Architecture
-    family: Family
+    storage: Storage
     tied: bool
+    fp8_block: tuple[int, int]
 
-    @contextmanager
-    def open(self) -> Iterator[MatchedTensors]:
-        import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
+    def open(self) -> AbstractContextManager[MatchedTensors]:
+        # A start from packed weights needs neither safetensors nor ml_dtypes.
+        from firstword.serving.models.safetensors_tensors import read_tensors
 
-        with ExitStack() as files:
-            tensors: dict[str, Tensor] = {}
-            for path in self.paths:
-                try:
-                    file = files.enter_context(safe_open(path, "numpy"))
-                except (SafetensorError, OSError) as error:
-                    raise unreadable(path, error) from None
-                names = file.keys()
-                tensors |= {name: _tensor(file.get_slice(name), name, path) for name in names}
-            folder, naming = self.paths[0].parent, self._naming(tensors)
-            yield MatchedTensors(
-                self.architecture, tensors, naming, folder, self.family.norm_offset
-            )
+        tensors = read_tensors(self.paths, self.fp8_block, self.storage.transposed_experts)
+        naming, folder = self._naming(tensors), str(self.paths[0].parent)
+        return nullcontext(MatchedTensors(self.architecture, tensors, naming, self.storage, folder))
 
     def _naming(self, stored: Collection[str]) -> Naming:
         root = next((root for root in _HEADS_BY_ROOT if f"{root}.norm.weight" in stored), "model")
-        outer = {
-            "embedding": f"{root}.embed_tokens",
-            "final_norm": f"{root}.norm",
-            "head": _HEADS_BY_ROOT[root],
-        }
-        names = {**outer, **_LAYER_NAMES, **self.family.tensor_names}
+        outer = {weight: f"{root}.{name}" for weight, name in _OUTER_NAMES.items()}
+        names = {**outer, "head": _HEADS_BY_ROOT[root], **_LAYER_NAMES, **self.storage.names}
         return Naming(layers=f"{root}.layers", names=names, tied=self.tied)
-
-
-def _tensor(stored: Any, name: str, path: Path) -> Tensor:
-    def rows(start: int, stop: int) -> NDArray[np.float32]:
-        if (kind := stored.get_dtype()) not in ("BF16", "F16", "F32"):
-            raise FirstwordError(f"{name} in {path} is {kind}. Use bf16, f16 or f32 weights.")
-        return np.asarray(stored[start:stop], dtype=np.float32)
-
-    return Tensor(tuple(stored.get_shape()), rows)

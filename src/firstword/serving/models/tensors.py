@@ -1,37 +1,52 @@
 """Finds each weight of an architecture among the tensors of a file, whatever its format."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from firstword.errors import FirstwordError
-from firstword.serving.models.architecture import Architecture
+from firstword.serving.models.architecture import Architecture, Layer
+from firstword.serving.models.blocks import Attention, Experts, LatentAttention, Shapes
+from firstword.serving.models.families.family import Storage
+from firstword.serving.models.views import (
+    Floats,
+    Tensor,
+    Transposer,
+    flattened,
+    mapped,
+    picked,
+    stacked,
+)
 
-_LFS_POINTER = b"version https://git-lfs"
-
-
-@dataclass(frozen=True, slots=True)
-class Tensor:
-    shape: tuple[int, ...]
-    rows: Callable[[int, int], NDArray[np.float32]]
+_EXPERT_MATRICES = ("expert_gate", "expert_up", "expert_down")
+_HEAD_MATRICES = ("head_keys", "head_values")
+_KV_WEIGHTS = ("key", "value", "key.bias", "value.bias", "key_norm")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Naming:
-    """A format's names for our weights. Those that share a name are stacked in one tensor."""
+    """A format's names for our weights, without ".weight" or ".bias".
+
+    "a | b" is whichever a file has, and "*" is an expert's number. Weights that share a name lie
+    one after the other in one tensor, or in each expert's or head's part of it.
+    """
 
     layers: str  # What comes before a layer's number.
     names: Mapping[str, str]
     tied: bool  # Whether the embedding may stand in for the head.
 
     def of(self, weight: str) -> str:
-        kind = "bias" if weight.endswith(".bias") else "weight"
+        """The usual spelling."""
+        return self.spellings(weight)[0]
+
+    def spellings(self, weight: str) -> list[str]:
+        endings = (".bias", "_bias") if weight.endswith(".bias") else (".weight", "")
         *layer, part = weight.removesuffix(".bias").split(".")
-        return ".".join([*([self.layers, layer[1]] if layer else []), self.names[part], kind])
+        prefix = f"{self.layers}.{layer[1]}." if layer else ""
+        return [prefix + name + end for name in self.names[part].split(" | ") for end in endings]
 
 
 class MatchedTensors:
@@ -42,63 +57,157 @@ class MatchedTensors:
         architecture: Architecture,
         tensors: Mapping[str, Tensor],
         naming: Naming,
-        source: Path,
-        norm_offset: float = 0.0,
+        storage: Storage,
+        source: str,
     ) -> None:
-        self._source, self._norm_offset = source, norm_offset
-        self._tensors = dict(tensors)
+        self._naming, self._storage, self._source = naming, storage, source
+        self._tensors, self._transposed = dict(tensors), Transposer()
         if naming.tied:  # A file stores tied weights once, under either name.
             pair = [naming.of("embedding"), naming.of("head")]
             for name in tensors.keys() & pair:
                 self._tensors = dict.fromkeys(pair, tensors[name]) | self._tensors
+        self._unused = set(tensors)
 
-        self._places: dict[str, tuple[str, int]] = {}  # The tensor's name, and the first row.
-        rows: dict[str, int] = defaultdict(int)
-        shapes = {}
-        for weight, (height, *width) in architecture.weight_shapes().items():
-            name = naming.of(weight)
-            self._places[weight] = (name, rows[name])
-            rows[name] += height
-            shapes[name] = (rows[name], *width)
-        self._check(shapes, ours=(f"{naming.layers}.", f"{naming.names['head']}."))
+        outer = {w: s for w, s in architecture.weight_shapes().items() if "." not in w}
+        self._weights = self._match("", outer, {})
+        for index, layer in enumerate(architecture.layers):
+            prefix = f"layers.{index}."
+            found = self._match_layer(prefix, layer, architecture.hidden_size)
+            self._weights |= {prefix + part: tensor for part, tensor in found.items()}
+        self._refuse_unused()
 
-    def read(self, name: str, start: int, stop: int) -> NDArray[np.float32]:
-        stored, first = self._places[name]
+    def read(self, name: str, start: int, stop: int) -> Floats:
         with np.errstate(all="ignore"):
-            rows = self._tensors[stored].rows(first + start, first + stop)
-        if not np.isfinite(rows).all():
-            raise FirstwordError(f"{stored} in {self._source} is damaged: not all of it is finite.")
-        return rows + np.float32(self._norm_offset) if name.endswith("_norm") else rows
+            rows = self._weights[name].rows(start, stop)
+        return rows + np.float32(self._storage.norm_offset) if name.endswith("_norm") else rows
 
-    def _check(self, shapes: Mapping[str, tuple[int, ...]], ours: tuple[str, ...]) -> None:
-        for name, shape in shapes.items():
-            if name not in self._tensors:
-                raise FirstwordError(f"The weights in {self._source} lack {name}.")
-            if (found := self._tensors[name].shape) != shape:
-                raise FirstwordError(
-                    f"{name} in {self._source} has the shape {found}, "
-                    f"and the model's settings say {shape}."
-                )
-        for name in sorted(self._tensors.keys() - shapes.keys()):
-            if name.startswith(ours) and not name.endswith("rotary_emb.inv_freq"):
+    def _match_layer(self, prefix: str, layer: Layer, hidden: int) -> dict[str, Tensor]:
+        mixer, feed_forward = layer.mixer, layer.feed_forward
+        shapes = {w: s for block in layer.blocks for w, s in block.weight_shapes(hidden).items()}
+        stacks: dict[str, int] = {}
+        if isinstance(feed_forward, Experts):
+            stacks = dict.fromkeys(_EXPERT_MATRICES, feed_forward.count)
+        if isinstance(mixer, LatentAttention):
+            found = self._match_latent(prefix, mixer, shapes, stacks)
+        else:
+            found = self._match_attention(prefix, mixer, shapes, stacks)
+        if gains := found.get("router_norm"):  # Gemma 4's router also divides by sqrt(hidden).
+            found["router_norm"] = mapped(gains, lambda rows: rows * np.float32(hidden**-0.5))
+        return found
+
+    def _match_attention(
+        self, prefix: str, mixer: Attention, shapes: Shapes, stacks: Mapping[str, int]
+    ) -> dict[str, Tensor]:
+        copies = {}
+        if self._storage.keys_as_values and not mixer.window:
+            copies = {w: w.replace("value", "key") for w in ("value", "value.bias") if w in shapes}
+        found = self._match(prefix, {w: s for w, s in shapes.items() if w not in copies}, stacks)
+        if not mixer.kv:  # Published checkpoints have these in layers that never use them.
+            self._ignore(prefix, _KV_WEIGHTS)
+        if self._storage.interleaved_rotary:
+            size = mixer.head_size
+            rotated = 2 * len(mixer.rotary.frequencies) or size
+            order = np.r_[self._rotary_order(rotated), rotated:size]
+            for weight in found.keys() & {"query", "key", "query.bias", "key.bias"}:
+                found[weight] = picked(found[weight], size, order)
+        return found | {copy: found[original] for copy, original in copies.items()}
+
+    def _match_latent(
+        self, prefix: str, mixer: LatentAttention, shapes: Shapes, stacks: Mapping[str, int]
+    ) -> dict[str, Tensor]:
+        # One tensor for both is the projection from the latent, which we apply to queries instead.
+        fused = self._find(prefix + "head_keys") == self._find(prefix + "head_values")
+        if fused:
+            shapes = shapes | {"head_keys": (mixer.heads * mixer.plain_size, mixer.latent_size)}
+        found = self._match(
+            prefix, shapes, {**stacks, **dict.fromkeys(_HEAD_MATRICES, mixer.heads)}
+        )
+        self._ignore(prefix, _HEAD_MATRICES)  # Some GGUF files have both forms.
+        if fused:
+            found["head_keys"] = self._transposed(found["head_keys"], mixer.plain_size)
+        plain = {"query": mixer.plain_size, "latent": mixer.latent_size}
+        for weight in found.keys() & {"query", "latent", "latent.bias"}:
+            size = plain[weight.removesuffix(".bias")]  # Files have RoPE's part after this.
+            order = np.r_[size + self._rotary_order(mixer.rotated_size), 0:size]
+            found[weight] = picked(found[weight], len(order), order)
+        return found
+
+    def _rotary_order(self, size: int) -> NDArray[np.intp]:
+        """Interleaved pairs are (2i, 2i + 1). Ours are NeoX's, (i, i + half)."""
+        order = np.arange(size)
+        return order.reshape(-1, 2).T.ravel() if self._storage.interleaved_rotary else order
+
+    def _match(self, prefix: str, shapes: Shapes, stacks: Mapping[str, int]) -> dict[str, Tensor]:
+        """`stacks` has the number of experts or heads in each matrix that is stacked."""
+        sharers = defaultdict(list)
+        for weight in shapes:
+            sharers[self._find(prefix + weight)].append(weight)
+        found = {}
+        for name, weights in sharers.items():
+            count = stacks.get(weights[0].removesuffix(".bias"), 1)
+            heights = [shapes[weight][0] // count for weight in weights]
+            tensor = self._stack(name, count, (sum(heights), *shapes[weights[0]][1:]))
+            if len(weights) == 1:
+                found[weights[0]] = tensor
+                continue
+            for weight, order in zip(weights, self._shares(weights[0], heights), strict=True):
+                found[weight] = picked(tensor, sum(heights), order)
+        return found
+
+    def _shares(self, first: str, heights: list[int]) -> Iterator[NDArray[np.intp]]:
+        rows = np.arange(sum(heights))
+        if self._storage.interleaved_experts and first.startswith("expert_gate"):
+            yield from (rows[0::2], rows[1::2])
+        else:
+            yield from np.split(rows, np.cumsum(heights)[:-1])
+
+    def _find(self, weight: str) -> str:
+        """Gives the usual spelling if there is none, for the complaint."""
+        names = self._naming.spellings(weight)
+        return next((name for name in names if name.replace("*", "0") in self._tensors), names[0])
+
+    def _stack(self, name: str, count: int, shape: tuple[int, ...]) -> Tensor:
+        if "*" in name:
+            return stacked([self._take(name.replace("*", str(i)), shape) for i in range(count)])
+        flat = (count * shape[0], *shape[1:])
+        tensor = self._take(name, *([(count, *shape), flat] if count > 1 else [flat, (1, *flat)]))
+        return flattened(tensor) if len(shape) == 1 else tensor
+
+    def _take(self, name: str, *shapes: tuple[int, ...]) -> Tensor:
+        if name not in self._tensors:
+            raise FirstwordError(f"The weights in {self._source} lack {name}.")
+        if (tensor := self._tensors[name]).shape not in shapes:
+            wanted = next((s for s in shapes if len(s) == len(tensor.shape)), shapes[0])
+            raise FirstwordError(
+                f"{name} in {self._source} has the shape {tensor.shape}, "
+                f"and the model's settings say {wanted}."
+            )
+        self._unused.discard(name)
+        damaged = f"{name} in {self._source} is damaged: not all of it is finite."
+
+        def checked(rows: Floats) -> Floats:
+            if not np.isfinite(rows).all():
+                raise FirstwordError(damaged)
+            return rows
+
+        return mapped(tensor, checked)
+
+    def _ignore(self, prefix: str, weights: tuple[str, ...]) -> None:
+        self._unused -= {name for w in weights for name in self._naming.spellings(prefix + w)}
+
+    def _refuse_unused(self) -> None:
+        layers = f"{self._naming.layers}."
+        # A layer for multi-token prediction follows the model's own, and is known by this matrix.
+        predictors = tuple(
+            layers + name.removeprefix(layers).partition(".")[0] + "."
+            for name in self._unused
+            if name.endswith(".eh_proj.weight")
+        )
+        ours = (layers, f"{self._naming.names['head']}.")
+        for name in sorted(self._unused):
+            harmless = name.startswith(predictors) or name.endswith("rotary_emb.inv_freq")
+            if name.startswith(ours) and not harmless:
                 raise FirstwordError(
                     f"The weights in {self._source} have {name!r}, which has no place in the "
                     "architecture that its settings describe."
                 )
-
-
-def unreadable(path: Path, error: Exception) -> FirstwordError:
-    """Says why a library could not open a file of weights, in terms of what to do about it."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(len(_LFS_POINTER))
-    except OSError as cause:
-        return FirstwordError(f"Cannot read {path}: {cause.strerror}.")
-    if start == _LFS_POINTER:
-        return FirstwordError(f"{path} is only a Git LFS pointer. Run `git lfs pull` beside it.")
-    detail = " ".join(str(error).split())[:120]
-    # In the hub's cache a file is a link, and a download would only link the same bytes again.
-    culprit = path.resolve() if path.is_symlink() else "it"
-    return FirstwordError(
-        f"{path} is cut short or damaged ({detail}). Delete {culprit} and download it again."
-    )

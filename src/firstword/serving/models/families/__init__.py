@@ -1,35 +1,78 @@
 """One small module for each family of models, found by the `model_type` of its config."""
 
 from firstword.serving.models.config import Config
-from firstword.serving.models.families import gemma3, llama, mistral, phi3, qwen2, qwen3
+from firstword.serving.models.families import (
+    deepseek_v3,
+    gemma3,
+    gemma4,
+    gpt_oss,
+    granite,
+    llama,
+    ministral3,
+    mistral,
+    mixtral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+    smollm3,
+)
 from firstword.serving.models.families.family import DEFAULTS, Family
+from firstword.serving.models.families.unsupported import refuse_missing_parts, refuse_quantized
 
 FAMILIES = {
     "llama": llama.FAMILY,
     "mistral": mistral.FAMILY,
+    "ministral3": ministral3.FAMILY,
+    "mixtral": mixtral.FAMILY,
     "qwen2": qwen2.FAMILY,
     "qwen3": qwen3.FAMILY,
+    "qwen3_moe": qwen3_moe.FAMILY,
     "phi3": phi3.FAMILY,
     "gemma3_text": gemma3.FAMILY,
-    "gemma3": gemma3.FAMILY,  # With a vision tower, which is left unread.
+    "gemma4_text": gemma4.FAMILY,
+    "gemma4_unified_text": gemma4.UNIFIED_FAMILY,
+    "smollm3": smollm3.FAMILY,
+    "granite": granite.FAMILY,
+    "granitemoe": granite.EXPERTS_FAMILY,
+    "gpt_oss": gpt_oss.FAMILY,
+    "deepseek_v3": deepseek_v3.FAMILY,
+    "glm4_moe_lite": deepseek_v3.GLM_FAMILY,
 }
+# Multimodal models, whose other parts are left unread, with the text model that each has unless
+# its `text_config` names another.
+_MULTIMODAL = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "mistral3": "mistral",
+}
+_TEXT_MODELS = {name: name for name in FAMILIES} | _MULTIMODAL
 
 
 def identify(config: Config, max_context: int | None) -> tuple[Family, Config]:
     """Returns the family, and the text model's config with the family's defaults filled in."""
-    family = config.choice("model_type", FAMILIES)
+    text = config.section("text_config") if "text_config" in config else config
+    if config.text("model_type") not in _TEXT_MODELS:
+        refuse_missing_parts(config, text)
+    usual = config.choice("model_type", _TEXT_MODELS)
+    model_type = text.choice("model_type", _TEXT_MODELS, usual)
     _refuse_other_architectures(config)
-    _refuse_quantized(config)
-    if "text_config" in config:
-        config = config.section("text_config").over({"model_type": config.text("model_type")})
-        _refuse_quantized(config)
-    return family, config.over({**DEFAULTS, **family.defaults}).but(max_context=max_context)
+    for part in (config, text):
+        refuse_quantized(part, model_type)
+        if not part.flag("is_causal", True):
+            part.refuse("is_causal", "and that is not a text generator")
+    shared = ("quantization_config", "tie_word_embeddings")
+    text = text.but(**{name: value for name in shared if (value := config.values.get(name))})
+    family = FAMILIES[model_type]
+    text = text.over({**DEFAULTS, **family.defaults})
+    return family, text.but(model_type=model_type, max_context=max_context)
 
 
 def _refuse_other_architectures(config: Config) -> None:
     """A classifier, or a model with code of its own, may well have a `model_type` that we know."""
     heads = ("forcausallm", "forconditionalgeneration")
-    known = {family + head for family in FAMILIES for head in heads}
+    known = {name.replace("_", "") + head for name in _TEXT_MODELS for head in heads}
     classes = config.items("architectures", str, [])
     if classes and not any(name.lower() in known for name in classes):
         config.refuse(
@@ -38,13 +81,3 @@ def _refuse_other_architectures(config: Config) -> None:
             if "auto_map" in config
             else "which is not a text generator that Firstword knows",
         )
-
-
-def _refuse_quantized(config: Config) -> None:
-    way_out = "Use the model's bf16 or f16 weights, or a GGUF file"
-    reason = f"and weights quantized that way are not supported. {way_out}"
-    for name in ("quantization_config", "quantization", "compression_config"):
-        if (settings := config.section(name)).values:
-            if "quant_method" in settings:
-                settings.refuse("quant_method", reason)
-            config.refuse(name, reason)

@@ -21,9 +21,20 @@ DEFAULTS: Mapping[str, Any] = {
 }
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Storage:
+    """Where a checkpoint's tensors differ from the weights that the blocks declare."""
+
+    names: Mapping[str, str] = field(default_factory=dict)  # Unusual ones, written as in `Naming`.
+    norm_offset: float = 0.0  # Added to a stored norm, to make it a plain multiplier.
+    interleaved_rotary: bool = False  # RoPE pairs dimension 2i with 2i + 1.
+    interleaved_experts: bool = False  # Rows of gate and up alternate.
+    transposed_experts: bool = False  # They are (inputs, outputs), unless they are MXFP4.
+    keys_as_values: bool = False  # Layers without a window have one matrix for both.
+
+
 @dataclass(frozen=True, slots=True)
 class Family:
     describe: Callable[[Config], Architecture]
     defaults: Mapping[str, Any] = field(default_factory=dict)  # For what a config leaves out.
-    tensor_names: Mapping[str, str] = field(default_factory=dict)  # Where they are not Llama's.
-    norm_offset: float = 0.0  # Added to a stored norm, to make it a plain multiplier.
+    storage: Callable[[Config], Storage] = lambda _: Storage()  # In safetensors.

@@ -5,7 +5,7 @@ from dataclasses import replace
 from firstword.serving.models.architecture import Architecture
 from firstword.serving.models.config import Config
 from firstword.serving.models.families import parts
-from firstword.serving.models.families.family import Family
+from firstword.serving.models.families.family import Family, Storage
 
 
 def describe(config: Config) -> Architecture:
@@ -35,6 +35,12 @@ def describe(config: Config) -> Architecture:
     return replace(decoder, embedding_scale=decoder.hidden_size**0.5)
 
 
+NAMES = {
+    "attention_output_norm": "post_attention_layernorm",
+    "mlp_norm": "pre_feedforward_layernorm",
+    "mlp_output_norm": "post_feedforward_layernorm",
+}
+
 FAMILY = Family(
     describe,
     defaults={
@@ -54,10 +60,5 @@ FAMILY = Family(
         "sliding_window_pattern": 6,
         "tie_word_embeddings": True,
     },
-    tensor_names={
-        "attention_output_norm": "post_attention_layernorm",
-        "mlp_norm": "pre_feedforward_layernorm",
-        "mlp_output_norm": "post_feedforward_layernorm",
-    },
-    norm_offset=1.0,
+    storage=lambda _: Storage(names=NAMES, norm_offset=1.0),
 )

@@ -7,6 +7,7 @@ from firstword.serving.models.families.family import Family
 
 
 def describe(config: Config) -> Architecture:
+    config.forbid("num_local_experts")
     attention = parts.attention(config, parts.attention_biases(config))
     return parts.decoder(config, attention, parts.mlp(config, config.flag("mlp_bias")))
 

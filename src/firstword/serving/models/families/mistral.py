@@ -7,6 +7,7 @@ from firstword.serving.models.families.family import Family
 
 
 def describe(config: Config) -> Architecture:
+    config.forbid("num_local_experts")
     mixers = parts.with_windows(parts.attention(config), config)
     return parts.decoder(config, mixers, parts.mlp(config))
 

@@ -3,7 +3,7 @@
 from firstword.serving.models.architecture import Architecture
 from firstword.serving.models.config import Config
 from firstword.serving.models.families import mistral
-from firstword.serving.models.families.family import Family
+from firstword.serving.models.families.family import Family, Storage
 from firstword.serving.models.rotary import ORIGINAL_CONTEXT, rotary_settings
 
 
@@ -13,6 +13,11 @@ def describe(config: Config) -> Architecture:
         config = config.but(rope_scaling=rotary.but(rope_type="longrope").values)
     return mistral.describe(config)
 
+
+_NAMES = {
+    **dict.fromkeys(("query", "key", "value"), "self_attn.qkv_proj"),
+    **dict.fromkeys(("gate", "up"), "mlp.gate_up_proj"),
+}
 
 FAMILY = Family(
     describe,
@@ -24,8 +29,5 @@ FAMILY = Family(
         ORIGINAL_CONTEXT: 4096,
         "rms_norm_eps": 1e-5,
     },
-    tensor_names={
-        **dict.fromkeys(("query", "key", "value"), "self_attn.qkv_proj"),
-        **dict.fromkeys(("gate", "up"), "mlp.gate_up_proj"),
-    },
+    storage=lambda _: Storage(names=_NAMES),
 )

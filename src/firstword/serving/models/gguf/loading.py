@@ -6,9 +6,10 @@ from tokenizers import Tokenizer
 
 from firstword.serving.models.checkpoint import Checkpoint, GenerationDefaults
 from firstword.serving.models.config import Config
+from firstword.serving.models.end_tokens import end_tokens_of
 from firstword.serving.models.families import identify
-from firstword.serving.models.gguf.reader import read_contents
-from firstword.serving.models.gguf.settings import as_config
+from firstword.serving.models.gguf.reader import Contents, read_contents
+from firstword.serving.models.gguf.settings import as_config, storage_of
 from firstword.serving.models.gguf.splits import split_names
 from firstword.serving.models.gguf.tokenizer import build_tokenizer
 from firstword.serving.models.gguf.weights import GgufFiles
@@ -20,13 +21,18 @@ _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_t
 # Most files name one end token where their model has several. The rest are known by their text.
 _END_TEXTS = frozenset(
     {"</s>", "<eos>", "<end_of_turn>", "<|end|>", "<|im_end|>", "<|endoftext|>"}
-    | {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"}
+    | {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<turn|>", "<|tool_response>"}
 )
 
 
 def read_gguf(path: Path, name: str, max_context: int | None) -> Checkpoint:
     paths = tuple(path.with_name(part) for part in split_names(path.name))
-    contents = read_contents(paths)
+    return as_checkpoint(read_contents(paths), paths, name, max_context)
+
+
+def as_checkpoint(
+    contents: Contents, paths: tuple[Path, ...], name: str, max_context: int | None
+) -> Checkpoint:
     metadata = contents.metadata
     family, config = identify(as_config(contents), max_context)
     architecture = family.describe(config)
@@ -43,7 +49,7 @@ def read_gguf(path: Path, name: str, max_context: int | None) -> Checkpoint:
     return Checkpoint(
         name=name,
         architecture=architecture,
-        weights=GgufFiles(paths, architecture),
+        weights=GgufFiles(paths, contents, architecture, storage_of(contents, config)),
         tokenizer=tokenizer,
         chat_template=one_template(templates, bos_text_of(tokenizer)),
         named_tokens=named_tokens,
@@ -56,10 +62,15 @@ def _token(metadata: Config, role: str) -> int:
     return metadata.whole(f"tokenizer.ggml.{role}_token_id", -1, least=-1, most=2**32)
 
 
-def _end_tokens(metadata: Config, tokenizer: Tokenizer) -> list[int]:
-    added = tokenizer.get_added_tokens_decoder()
-    known = [token for token, marker in added.items() if marker.content in _END_TEXTS]
-    return [*known, *(_token(metadata, role) for role in ("eos", "eot", "eom"))]
+def _end_tokens(metadata: Config, tokenizer: Tokenizer) -> set[int | None]:
+    known = [
+        token
+        for token, marker in tokenizer.get_added_tokens_decoder().items()
+        # To Gemma, </s> is HTML.
+        if marker.content in _END_TEXTS and (marker.special or marker.content != "</s>")
+    ]
+    named = [_token(metadata, role) for role in ("eos", "eot", "eom")]
+    return end_tokens_of(tokenizer, known + named)
 
 
 def _defaults(metadata: Config) -> GenerationDefaults:

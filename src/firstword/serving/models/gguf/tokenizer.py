@@ -46,12 +46,22 @@ _PRE_TOKENIZERS = {
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
     "dbrx": _PreTokenizer(_LLAMA3.patterns),  # Phi-4.
+    # SmolLM3 and GLM.
+    **dict.fromkeys(("smaug-bpe", "glm4"), _PreTokenizer(_LLAMA3.patterns, whole_words_first=True)),
+    "deepseek-v3": _PreTokenizer(
+        (
+            r"\p{N}{1,3}",
+            "[\u4e00-\u9fa5\u3040-\u30ff]+",  # Chinese characters and kana.
+            r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+            rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}",
+        )
+    ),
     "tekken": _PreTokenizer(  # Mistral, from NeMo on.
         (rf"{_CASED_WORD}|\p{{N}}|{_PUNCTUATION}[\r\n/]*|{_SPACES}",),
         whole_words_first=True,
         adds_bos=True,
     ),
-    "gpt-4o": _PreTokenizer(  # Phi-4-mini.
+    "gpt-4o": _PreTokenizer(  # Phi-4-mini and gpt-oss.
         (rf"{_CASED_WORD}{_CONTRACTIONS}?|\p{{N}}{{1,3}}|{_PUNCTUATION}[\r\n/]*|{_SPACES}",)
     ),
 }
@@ -64,7 +74,8 @@ def build_tokenizer(metadata: Config) -> Tokenizer:
     kinds = metadata.items("tokenizer.ggml.token_type", int, [int(TokenType.NORMAL)] * len(pieces))
     if len(kinds) != len(pieces):
         metadata.refuse("tokenizer.ggml.token_type", f"and there are {len(pieces)} tokens")
-    build = metadata.choice("tokenizer.ggml.model", {"gpt2": _byte_level, "llama": _sentencepiece})
+    builders = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}
+    build = metadata.choice("tokenizer.ggml.model", builders)
     tokenizer, adds_bos = build(metadata, _numbered(pieces), kinds)
 
     strips = build is _sentencepiece and metadata.text("general.architecture") == "phi3"
@@ -98,13 +109,7 @@ def _byte_level(
     metadata: Config, tokens: dict[str, int], _: Sequence[int]
 ) -> tuple[Tokenizer, bool]:
     style = metadata.choice("tokenizer.ggml.pre", _PRE_TOKENIZERS)
-    merges = [merge.partition(" ")[::2] for merge in metadata.items("tokenizer.ggml.merges", str)]
-    for left, right in merges:
-        if left + right not in tokens or left not in tokens or right not in tokens:
-            raise FirstwordError(
-                f"{metadata.source} is damaged: it merges {left!r} and {right!r}, "
-                "which its vocabulary does not allow."
-            )
+    merges = _listed_merges(metadata, tokens)
     tokenizer = Tokenizer(BPE(tokens, merges, ignore_merges=style.whole_words_first))
     if style.composes:
         tokenizer.normalizer = normalizers.NFC()
@@ -123,17 +128,39 @@ def _sentencepiece(
         metadata.refuse("tokenizer.ggml.scores", f"and there are {len(kinds)} tokens")
     normal = int(TokenType.NORMAL)
     words = {piece: scores[token] for piece, token in tokens.items() if kinds[token] == normal}
-    unknown = next((p for p, token in tokens.items() if kinds[token] == TokenType.UNKNOWN), None)
-    tokenizer = Tokenizer(
-        BPE(tokens, _merges(words), unk_token=unknown, fuse_unk=True, byte_fallback=True)
-    )
     spaced = metadata.flag("tokenizer.ggml.add_space_prefix", True)
+    return _with_byte_fallback(tokens, kinds, _merges(words), spaced), True
+
+
+def _gemma4(
+    metadata: Config, tokens: dict[str, int], kinds: Sequence[int]
+) -> tuple[Tokenizer, bool]:
+    """SentencePiece's pieces, with merges in place of scores."""
+    return _with_byte_fallback(tokens, kinds, _listed_merges(metadata, tokens), spaced=False), True
+
+
+def _with_byte_fallback(
+    tokens: dict[str, int], kinds: Sequence[int], merges: list[tuple[str, str]], spaced: bool
+) -> Tokenizer:
+    unknown = next((p for p, token in tokens.items() if kinds[token] == TokenType.UNKNOWN), None)
+    tokenizer = Tokenizer(BPE(tokens, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     tokenizer.normalizer = normalizers.Sequence(
         [*([normalizers.Prepend(_SPACE)] if spaced else []), normalizers.Replace(" ", _SPACE)]
     )
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(spaced))])
-    return tokenizer, True
+    return tokenizer
+
+
+def _listed_merges(metadata: Config, tokens: dict[str, int]) -> list[tuple[str, str]]:
+    merges = [merge.partition(" ")[::2] for merge in metadata.items("tokenizer.ggml.merges", str)]
+    for left, right in merges:
+        if left + right not in tokens or left not in tokens or right not in tokens:
+            raise FirstwordError(
+                f"{metadata.source} is damaged: it merges {left!r} and {right!r}, "
+                "which its vocabulary does not allow."
+            )
+    return merges
 
 
 def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:

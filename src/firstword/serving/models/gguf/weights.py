@@ -1,29 +1,34 @@
-"""Weights in GGUF files, in any quantization that the gguf library can dequantize."""
+"""Weights in GGUF files, under the names that llama.cpp gives them."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-from gguf import ReaderTensor, dequantize
-from numpy.typing import NDArray
-
-from firstword.errors import FirstwordError
 from firstword.serving.models.architecture import Architecture
-from firstword.serving.models.gguf.reader import read_contents
-from firstword.serving.models.tensors import MatchedTensors, Naming, Tensor
+from firstword.serving.models.families.family import Storage
+from firstword.serving.models.gguf.reader import Contents
+from firstword.serving.models.tensors import MatchedTensors, Naming
 
 _NAMES = {
     "embedding": "token_embd",
+    "layer_embedding": "per_layer_token_embd",
+    "layer_projection": "per_layer_model_proj",
+    "layer_norm": "per_layer_proj_norm",
     "final_norm": "output_norm",
     "head": "output",
     "attention_norm": "attn_norm",
-    "query": "attn_q",
-    "key": "attn_k",
-    "value": "attn_v",
+    "query": "attn_q | attn_qkv | attn_q_b",
+    "key": "attn_k | attn_qkv",
+    "value": "attn_v | attn_qkv",
     "query_norm": "attn_q_norm",
     "key_norm": "attn_k_norm",
+    "sinks": "attn_sinks",
+    "query_down": "attn_q_a",
+    "query_down_norm": "attn_q_a_norm",
+    "latent": "attn_kv_a_mqa",
+    "latent_norm": "attn_kv_a_norm",
+    "head_keys": "attn_kv_b | attn_k_b",
+    "head_values": "attn_kv_b | attn_v_b",
     "attention_output": "attn_output",
     "attention_output_norm": "post_attention_norm",
     "mlp_norm": "ffn_norm",
@@ -31,63 +36,34 @@ _NAMES = {
     "up": "ffn_up",
     "down": "ffn_down",
     "mlp_output_norm": "post_ffw_norm",
+    "router": "ffn_gate_inp",
+    "router_norm": "ffn_gate_inp.scale",
+    "selection_bias": "exp_probs_b.bias",
+    "expert_scales": "ffn_down_exps.scale",
+    "experts_norm": "pre_ffw_norm_2",
+    "expert_gate": "ffn_gate_exps | ffn_gate_up_exps | ffn_gate.*",
+    "expert_up": "ffn_up_exps | ffn_gate_up_exps | ffn_up.*",
+    "expert_down": "ffn_down_exps | ffn_down.*",
+    "experts_output_norm": "post_ffw_norm_2",
+    "shared_gate": "ffn_gate_shexp | ffn_gate",
+    "shared_up": "ffn_up_shexp | ffn_up",
+    "shared_down": "ffn_down_shexp | ffn_down",
+    "shared_output_norm": "post_ffw_norm_1",
+    "input_gate": "inp_gate",
+    "input_output": "proj",
+    "input_output_norm": "post_norm",
+    "output_scale": "layer_output_scale",
 }
 
 
 @dataclass(frozen=True, slots=True)
 class GgufFiles:
     paths: tuple[Path, ...]
+    contents: Contents
     architecture: Architecture
+    storage: Storage
 
-    @contextmanager
-    def open(self) -> Iterator[MatchedTensors]:
-        stored, source = read_contents(self.paths).tensors, self.paths[0]
-        tensors = {name: as_tensor(tensor, str(source)) for name, tensor in stored.items()}
-        if self.architecture.family == "llama":
-            tensors |= {
-                name: _deinterleaved(tensor, self.architecture)
-                for name, tensor in tensors.items()
-                if ".attn_q." in name or ".attn_k." in name
-            }
-        yield MatchedTensors(self.architecture, tensors, self._naming(tensors), source)
-
-    def _naming(self, stored: Collection[str]) -> Naming:
-        names = dict(_NAMES)
-        if self.architecture.family == "phi3":
-            names["gate"] = names["up"]
-        if self.architecture.family != "llama" and "blk.0.attn_qkv.weight" in stored:
-            names |= dict.fromkeys(("query", "key", "value"), "attn_qkv")
-        return Naming(layers="blk", names=names, tied=True)
-
-
-def as_tensor(stored: ReaderTensor, source: str) -> Tensor:
-    shape = tuple(reversed(stored.shape.tolist())) or (1,)
-
-    def rows(start: int, stop: int) -> NDArray[np.float32]:
-        try:
-            if len(shape) == 1:  # A slice of a vector could split a quantization block.
-                return np.asarray(dequantize(stored.data, stored.tensor_type)).ravel()[start:stop]
-            return np.asarray(dequantize(stored.data[start:stop], stored.tensor_type))
-        except NotImplementedError:
-            raise FirstwordError(
-                f"{stored.name} in {source} is {stored.tensor_type.name}, which the gguf library "
-                "cannot read. Use another quantization, such as Q8_0."
-            ) from None
-
-    return Tensor(shape, rows)
-
-
-def _deinterleaved(tensor: Tensor, architecture: Architecture) -> Tensor:
-    """GGUF's Llama has interleaved RoPE pairs (2i, 2i + 1). Ours are NeoX's, (i, i + half)."""
-    mixer = architecture.layers[0].mixer
-    assert mixer.kv
-    size, rotated = mixer.kv.head_size, 2 * len(mixer.rotary.frequencies)
-    order = np.r_[0:rotated:2, 1:rotated:2, rotated:size]
-
-    def rows(start: int, stop: int) -> NDArray[np.float32]:
-        first, wanted = start - start % size, np.arange(start, stop)
-        whole_heads = tensor.rows(first, stop + -stop % size)
-        places: NDArray[np.int64] = wanted - wanted % size + order[wanted % size] - first
-        return whole_heads[places]
-
-    return Tensor(tensor.shape, rows)
+    def open(self) -> AbstractContextManager[MatchedTensors]:
+        naming = Naming(layers="blk", names={**_NAMES, **self.storage.names}, tied=True)
+        tensors, source = self.contents.tensors, self.contents.metadata.source
+        return nullcontext(MatchedTensors(self.architecture, tensors, naming, self.storage, source))
