@@ -64,47 +64,63 @@ constexpr auto kNearestLevel = [] {
     return table;
 }();
 
-int half_step(float value) {
+constexpr int half_step(float value) {
     return static_cast<int>(std::min(127.0f, std::max(0.0f, 2 * value + 64)));
 }
 
-struct Fit {
-    float scale;
-    float explained;  // squared error = sum(weight^2) - explained
-};
-
-// Rounds with one scale, then gives the least-squares scale for the levels that this chose.
-Fit fit_levels(const Group& weights, float scale) {
+// The least-squares scale for the levels that rounding with `scale` chooses.
+float refit(const Group& weights, float scale) {
     const float inverse = 1 / scale;
-    Group levels;
-    for (int i = 0; i < kGroupSize; ++i) {
-        levels[i] = kQ4Levels[kNearestLevel[half_step(weights[i] * inverse)]];
+    float along = 0, squares = 0;
+    for (float weight : weights) {
+        const float level = kQ4Levels[kNearestLevel[half_step(weight * inverse)]];
+        along += level * weight;
+        squares += level * level;
     }
-    float along[8] = {}, squares[8] = {};  // eight running sums, which the compiler can vectorize
-    for (int i = 0; i < kGroupSize; i += 8) {
-        for (int j = 0; j < 8; ++j) {
-            along[j] += levels[i + j] * weights[i + j];
-            squares[j] += levels[i + j] * levels[i + j];
-        }
-    }
-    for (int j = 1; j < 8; ++j) along[0] += along[j], squares[0] += squares[j];
-    return {along[0] / squares[0], along[0] * (along[0] / squares[0])};
+    return along / squares;
 }
 
-// The error is a jagged function of the scale, so try many around the one that suits a Gaussian.
+// The error is a jagged function of the scale, so we try 20: 0.76 to 1.28 times the one that suits
+// a Gaussian, with either sign. A weight's levels under all of them are one row of this table.
+constexpr int kTrials = 20, kBins = 256;
+constexpr float kBinsAUnit = 3;
+constexpr auto kTrialLevels = [] {
+    std::array<std::array<float, kTrials>, kBins> table{};
+    for (int bin = 0; bin < kBins; ++bin) {
+        float factor = 0.76f;
+        for (int trial = 0; trial < kTrials; ++trial, factor *= trial % 2 ? -1 : -1.06f) {
+            const float weight = (bin + 0.5f - kBins / 2) / kBinsAUnit;
+            table[bin][trial] = kQ4Levels[kNearestLevel[half_step(weight / factor)]];
+        }
+    }
+    return table;
+}();
+
 float search_q4_scale(const Group& weights, bool rough) {
     constexpr float kLevelsPerDeviation = 11.5f;
     const float usual = length(weights.data(), kGroupSize) / 8 / kLevelsPerDeviation;
     if (!(usual > kSmallestScale)) return kSmallestScale;
     if (rough) return usual;
-    Fit best = {usual, 0};
-    for (float factor = 0.76f; factor < 1.3f; factor *= 1.06f) {
-        for (float sign : {1.0f, -1.0f}) {
-            const Fit fit = fit_levels(weights, usual * factor * sign);
-            if (fit.explained > best.explained) best = fit;
+    using Four = float __attribute__((vector_size(16)));
+    Four along[kTrials / 4] = {}, squares[kTrials / 4] = {};
+    for (float weight : weights) {
+        const float bin = std::max(0.0f, weight * (kBinsAUnit / usual) + kBins / 2);
+        const float* levels = kTrialLevels[int(std::min(kBins - 1.0f, bin))].data();
+        for (int i = 0; i < kTrials / 4; ++i) {
+            Four four;
+            std::memcpy(&four, levels + 4 * i, sizeof four);
+            along[i] += four * weight;
+            squares[i] += four * four;
         }
     }
-    return fit_levels(weights, best.scale).scale;
+    float best = usual, most_explained = 0;  // squared error = sum(weight^2) - explained
+    for (int i = 0; i < kTrials; ++i) {
+        const float scale = along[i / 4][i % 4] / squares[i / 4][i % 4];
+        if (const float explained = scale * along[i / 4][i % 4]; explained > most_explained) {
+            best = scale, most_explained = explained;
+        }
+    }
+    return refit(weights, best);
 }
 
 void pack_row(const Group& original, int row, Q4Tile& tile, bool rough) {
