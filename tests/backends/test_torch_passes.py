@@ -13,7 +13,7 @@ from firstword.serving.backends.choice import OnTorch
 from firstword.serving.backends.torch import reference, start
 from firstword.serving.backends.torch.batch import NO_SLOT, Batch
 from firstword.serving.backends.torch.passes import PassLimits, bucket_sizes, split_into_passes
-from firstword.serving.backends.torch.tiling import MOST_PARTS, Tiling, plan_tiles
+from firstword.serving.backends.torch.tiling import MOST_PARTS, Heads, Tiling, plan_tiles
 from firstword.serving.scheduling.step import Segment, Step
 from tests.backends.test_contract import TOKENS, expected
 from tests.backends.toys import PAGES, TOY, error, prefill_in_chunks, start_torch
@@ -77,11 +77,12 @@ def test_one_long_decode_is_split_to_fill_the_device():
 
 def test_a_batch_keeps_its_addresses_and_nothing_of_the_last_pass():
     limits = PassLimits(tokens=7, segments=3, context_tokens=64)
-    batch = Batch(7, Tiling(tokens=2), limits, torch.device("cpu"))
-    views = [batch.tokens, batch.positions, batch.slots, batch.tiles, batch.page_table]
+    heads = Heads(1, 1, 2, 2)
+    batch = Batch(7, {heads: Tiling(tokens=2)}, limits, torch.device("cpu"))
+    views = [batch.tokens, batch.positions, *batch.tables[0], batch.plans[heads].tiles]
     batch.load([Segment(0, 0, [1] * 7, [9])])
     batch.load([Segment(0, 15, [4, 5], [3, 8, 6]), Segment(1, 2, [6], [1])])
-    tokens, positions, slots, tiles, table = (view.tolist() for view in views)
+    tokens, positions, slots, table, tiles = (view.tolist() for view in views)
     assert (tokens, positions) == ([4, 5, 6, 0, 0, 0, 0], [15, 16, 2, 0, 0, 0, 0])
     assert slots == [63, 128, 18] + [NO_SLOT] * 4
     assert tiles == [[0, 2, 15, 0, 0, 1], [2, 1, 2, 2, 0, 1]] + [[0] * 6] * 4
@@ -94,7 +95,7 @@ def test_passes_only_replay_what_was_captured_at_the_start(monkeypatch):
 
     def capture(work):
         work()  # As a capture does, on a batch that is all padding.
-        captured.append(size := work.args[1].size)
+        captured.append(size := work.args[2].size)
         return lambda: (replayed.append(size), work())
 
     monkeypatch.setattr(start, "eager", capture)

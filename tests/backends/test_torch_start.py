@@ -24,6 +24,7 @@ from firstword.serving.backends.torch.tiling import Tiling
 from firstword.serving.backends.torch.warmup import warm_up
 from firstword.serving.scheduling.step import Segment, Step
 from firstword.settings import Settings
+from tests.backends.architectures import WITH_SHARED_KV
 from tests.backends.toys import TOY, start_torch
 
 REFERENCE = OnTorch("cpu", "f32", triton=False)
@@ -35,7 +36,7 @@ def pages_on_a_card(monkeypatch, size_bytes, models=(LLAMA,), **settings):
     monkeypatch.setattr(sizing, "free_bytes", lambda _: int(next(free)))
     plan = sizing.Sizing(models, "bf16", torch.device("cuda:0"), Settings(**settings))
     plan.check_before_loading()
-    return plan.pages_after_loading()
+    return plan.pools_after_loading()[0]
 
 
 def test_the_pool_takes_what_the_weights_and_a_step_leave(monkeypatch):
@@ -100,6 +101,7 @@ def test_the_fingerprint_follows_whatever_changes_a_page(tmp_path, monkeypatch):
     assert start_torch(TOY, REFERENCE, pages=9).fingerprint == usual
     assert start_torch(TOY, replace(REFERENCE, precision="f16")).fingerprint != usual
     assert start_torch(replace(TOY, norm_epsilon=0.1), REFERENCE).fingerprint != usual
+    assert start_torch(TOY, REFERENCE, window_pages=9).fingerprint != usual
     os.utime(file, (1, 1))
     assert start_torch(TOY, REFERENCE).fingerprint != usual
 
@@ -109,11 +111,11 @@ def made_up_tilings(monkeypatch):
     """Attention takes longer the further a tile is from the batch's size, and 99 does not fit."""
     clock = SimpleNamespace(now_s=0, used=[])
 
-    def attend(queries, pages, batch, scale, window):
-        if batch.tiling.tokens == 99:
+    def attend(queries, pages, page_table, plan, *_):
+        if plan.tiling.tokens == 99:
             raise TooLarge
-        clock.now_s += abs(batch.tiling.tokens - batch.size)
-        clock.used.append(batch.tiling.tokens)
+        clock.now_s += abs(plan.tiling.tokens - len(queries))
+        clock.used.append(plan.tiling.tokens)
         return queries
 
     def start(*sizes):
@@ -135,11 +137,26 @@ def test_each_size_of_pass_gets_its_fastest_tiling_that_fits(made_up_tilings):
         assert set(used) == {fastest}
 
 
+def test_each_shape_of_attention_is_tuned_on_its_own_layers_and_pool(monkeypatch):
+    seen, attend = set(), reference.attend
+
+    def noted(queries, pages, page_table, plan, scale, window, sinks):
+        seen.add((plan.heads.size, plan.tiling.tokens, len(pages), window))
+        return attend(queries, pages, page_table, plan, scale, window, sinks)
+
+    monkeypatch.setattr(reference, "attend", noted)
+    monkeypatch.setattr(
+        reference, "tilings", lambda h, *_: [Tiling(tokens=h.size + n) for n in (0, 1)]
+    )
+    start_torch(WITH_SHARED_KV, REFERENCE, window_pages=3, max_num_batched_tokens=2)
+    assert seen == {(24, 24, 3, 21), (24, 25, 3, 21), (48, 48, 40, None), (48, 49, 40, None)}
+
+
 def test_a_model_takes_two_graph_pools_however_many_sizes_are_tuned(made_up_tilings, monkeypatch):
     pools = []
 
-    def counted(transformer, limits, tilings, new_capture):
-        return Buckets(transformer, limits, tilings, lambda: pools.append(1) or new_capture())
+    def counted(transformer, kv, limits, new_capture):
+        return Buckets(transformer, kv, limits, lambda: pools.append(1) or new_capture())
 
     monkeypatch.setattr("firstword.serving.backends.torch.start.Buckets", counted)
     made_up_tilings(2, 50)
@@ -160,7 +177,8 @@ def test_the_warm_up_samples_every_count_of_rows_on_a_thread_that_ends(monkeypat
         return scores.argmax(1)
 
     monkeypatch.setattr(reference, "gumbel_max", gumbel_max)
-    warm_up(start_torch(replace(TOY, layers=TOY.layers[:1], vocabulary_size=9), REFERENCE), 9)
+    model = replace(TOY, layers=TOY.layers[:1], vocabulary_size=9)
+    warm_up(start_torch(model, REFERENCE, window_pages=2), 9)
     assert counts == set(range(1, 65))
     assert not any(thread.is_alive() for thread in threads)
 

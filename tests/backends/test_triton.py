@@ -3,25 +3,86 @@
 import os
 import subprocess
 import sys
+import weakref
+from contextlib import nullcontext
 from dataclasses import replace
+from operator import itemgetter
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.gpu import LLAMA_8B, SeededWeights, describe
+from benchmarks.gpu import LLAMA_8B, describe
 from firstword.serving.backends.torch.batch import Batch
 from firstword.serving.backends.torch.passes import PassLimits
-from firstword.serving.backends.torch.pool import KvPool
+from firstword.serving.backends.torch.pool import KvCache
+from firstword.serving.backends.torch.sizing import _work_bytes
 from firstword.serving.backends.torch.transformer import Transformer
 from firstword.serving.backends.torch.weights import DTYPES, Loader
-from tests.backends.toys import TOY
+from firstword.serving.models.architecture import Layer
+from firstword.serving.models.blocks import NO_ROTARY, Attention, Rotary
+from firstword.serving.scheduling.step import WindowPool
+from tests.backends.architectures import TOY, WITH_EXPERTS, WITH_LATENTS, WITH_SHARED_KV
 
 triton = pytest.importorskip("triton")
 kernels = pytest.importorskip("firstword.serving.backends.torch.triton")
 
 META = torch.device("meta")  # Its tensors have no content, so reading one on the host fails.
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # For one program.
+
+
+def resized(model, hidden_size, mixer, experts):
+    first, last = model.layers[0], model.layers[-1]
+    layer = Layer(replace(first.mixer, **mixer), replace(last.feed_forward, **experts), last.extras)
+    return replace(model, hidden_size=hidden_size, layers=(layer,))
+
+
+# A layer in the sizes of DeepSeek-V3, of Gemma 4's widest heads with sinks added, and of gpt-oss.
+LATENT = resized(
+    WITH_LATENTS,
+    7168,
+    {
+        "heads": 128,
+        "query_rank": 1536,
+        "latent_size": 512,
+        "plain_size": 128,
+        "value_size": 128,
+        "rotary": Rotary((1.0,) * 32),
+    },
+    {"count": 256, "active": 8, "size": 2048, "shared_size": 2048},
+)
+WIDE = resized(
+    WITH_SHARED_KV,
+    2816,
+    {"heads": 16, "kv_heads": 2, "head_size": 512, "sinks": True},
+    {"count": 128, "active": 8, "size": 704, "shared_size": 2112, "biased": True},
+)
+SINKS = resized(
+    WITH_EXPERTS,
+    2880,
+    {"heads": 64, "kv_heads": 8, "head_size": 64},
+    {"count": 32, "active": 4, "size": 2880},
+)
+
+
+class PeakMemory(TorchDispatchMode):
+    """Of the tensors that are made while it is entered."""
+
+    live_bytes = peak_bytes = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        if isinstance(result, torch.Tensor) and not function._schema.returns[0].alias_info:
+            storage = result.untyped_storage()
+            if not any(storage is a.untyped_storage() for a in arguments if torch.is_tensor(a)):
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size_bytes):
+        self.live_bytes += size_bytes
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
 
 
 class AheadOfTime:
@@ -81,15 +142,21 @@ def card(monkeypatch, tmp_path):
     return lambda capability: AheadOfTime(capability, monkeypatch)
 
 
-def run_passes(model, precision, tiling, sizes):
+def run_passes(model, precision, pick_tiling, sizes, window=None, watcher=None):
     """The forward pass, as a graph would capture it."""
-    loader = Loader(model, SeededWeights(model), precision, META)
-    loader._batches = lambda name: ()
-    pool = KvPool(model, 30_000, DTYPES[precision], META)
-    transformer = Transformer(model, loader.load(), pool, kernels)
+    dtype, source = DTYPES[precision], SimpleNamespace()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Loader, "_batches", lambda *_: ())
+        weights = Loader(model.weight_shapes(), source, precision, META)
+        transformer = Transformer(model, weights, kernels)
+    kv = KvCache(model, 30_000, window and WindowPool(window, 100, 0), dtype, META)
+    limits = PassLimits(tokens=4096, segments=64, context_tokens=8192, window_tokens=window)
+    tilings = {h: pick_tiling(kernels.tilings(h, dtype, META)) for h in transformer.heads}
     for size in sizes:
-        batch = Batch(size, tiling, PassLimits(tokens=4096, segments=64, context_tokens=8192), META)
-        logits = transformer.logits(transformer.forward(batch))
+        batch = Batch(size, tilings, limits, META)
+        with watcher or nullcontext():
+            states = transformer.forward(batch, kv, range(len(model.layers)), None)
+        logits = transformer.logits(states)
         kernels.gumbel_max(
             logits, logits.new_empty(size), logits.new_empty(size, dtype=torch.int64)
         )
@@ -103,10 +170,13 @@ def test_each_kernel_compiles_once_for_every_size_of_pass(
     card, capability, precision, rows, instruction
 ):
     compiler, whole = card(capability), describe(LLAMA_8B)
-    layers = [replace(whole.layers[0], window=window) for window in (None, 1, 37)]
-    model = replace(whole, layers=layers)
-    tiling = next(t for t in kernels.tilings(model, torch.bfloat16, META) if 4 * t.tokens == rows)
-    run_passes(model, precision, tiling, sizes=[1, 2, 37, 4096])
+    mixer, mlp = whole.layers[0].blocks
+    layers = [Layer(replace(mixer, window=window), mlp) for window in (None, 1, 37)]
+
+    def pick_tiling(tilings):
+        return next(tiling for tiling in tilings if tiling.tokens * tiling.heads == rows)
+
+    run_passes(replace(whole, layers=layers), precision, pick_tiling, [1, 2, 37, 4096], window=37)
 
     names = ["_add_and_norm", "_attend", "_gate", "_gumbel_max", "_merge", "_rope_and_store"]
     names += ["_quantize_fp8"] * 2 * (precision == "fp8")  # For two widths.
@@ -118,14 +188,43 @@ def test_each_kernel_compiles_once_for_every_size_of_pass(
     assert attention.metadata.shared <= SHARED_BYTES[capability]
 
 
+@pytest.mark.parametrize(
+    ("capability", "precision", "model", "instruction"),
+    [(80, "bf16", WIDE, "mma.sync"), (90, "fp8", LATENT, "wgmma")],
+)
+def test_experts_and_the_widest_heads_compile_and_fit(
+    card, capability, precision, model, instruction
+):
+    compiler = card(capability)
+    run_passes(model, precision, itemgetter(1), sizes=[1, 2, 37, 4096])
+    assert [len(compiler.named(name)) for name in ("_attend", "_route", "_sort_by_expert")] == [
+        1
+    ] * 3
+    products = compiler.named("_grouped_linear")
+    assert len(products) == 4, "up and down, each for few pairs and for many"
+    assert all("cp.async" in kernel.asm["ptx"] for kernel in products)
+    assert instruction in products[-1].asm["ptx"]
+    assert all(kernel.metadata.shared <= SHARED_BYTES[86] for kernel in compiler.compiled.values())
+
+
+@pytest.mark.parametrize("model", [LATENT, WIDE, SINKS])
+def test_sizing_allows_for_what_a_pass_allocates(card, monkeypatch, model):
+    card(90)
+    monkeypatch.setattr(triton.JITFunction, "run", lambda *_, **__: None)
+    run_passes(model, "bf16", itemgetter(0), sizes=[4096], watcher=(memory := PeakMemory()))
+    allowed_bytes = _work_bytes(model, 4096, torch.bfloat16, META) / 2  # It allows for two passes.
+    assert allowed_bytes / 3 < memory.peak_bytes < allowed_bytes
+
+
 def test_the_last_tiling_fits_the_widest_heads_into_the_smallest_card(card):
     compiler = card(86)
-    model = replace(TOY, heads=8, kv_heads=4, head_size=256)
-    run_passes(model, "f32", kernels.tilings(model, torch.float32, META)[-1], sizes=[8])
+    mixer = Attention(heads=8, kv_heads=4, head_size=256, scale=1, rotary=NO_ROTARY)
+    model = replace(TOY, layers=[replace(TOY.layers[0], mixer=mixer)])
+    run_passes(model, "f32", itemgetter(-1), sizes=[8])
     assert compiler.named("_attend")[0].metadata.shared <= SHARED_BYTES[86]
 
 
 def test_in_the_interpreter_each_kernel_matches_its_reference(interpreter):
     output, _ = interpreter.communicate()
     assert interpreter.returncode == 0, output
-    assert "20 passed" in output, "only those that need bf16 may be skipped"
+    assert "47 passed" in output, "only those that need bf16 may be skipped"

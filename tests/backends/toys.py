@@ -1,15 +1,18 @@
 """Runs the toy architectures with seeded weights. It needs no native build."""
 
+from dataclasses import replace
 from itertools import pairwise
+from unittest.mock import patch
 
 import numpy as np
 
 from benchmarks.gpu import seeded_checkpoint
 from firstword.serving.backends.torch.pool import page_bytes
+from firstword.serving.backends.torch.sizing import Sizing
 from firstword.serving.backends.torch.start import start_on_torch
 from firstword.serving.backends.torch.weights import DTYPES
 from firstword.serving.scheduling.sampling import Sampling
-from firstword.serving.scheduling.step import Draw, Segment, Step
+from firstword.serving.scheduling.step import NO_PAGE, Draw, Segment, Step, WindowPool
 from firstword.settings import Settings
 from tests.backends.architectures import TOY
 
@@ -18,11 +21,16 @@ PAGES = 40
 SCORE = Draw(Sampling(), 0, given=0)
 
 
-def start_torch(model, choice, pages=PAGES, **options):
-    cache_bytes = pages * page_bytes(model, DTYPES[choice.precision])
+def start_torch(model, choice, pages=PAGES, window_pages=0, **options):
+    """With just these pages. Without `window_pages`, the ordinary ones hold every layer."""
+    dtype, window = DTYPES[choice.precision], None
+    if window_pages:
+        tokens = max(layer.mixer.window or 0 for layer in model.layers)
+        window = WindowPool(tokens, window_pages, page_bytes(model, dtype, sliding=True))
     small = {"max_num_batched_tokens": 64, "max_num_seqs": 4}
-    settings = Settings(cache_bytes=cache_bytes, **small | options)
-    return start_on_torch([seeded_checkpoint(model)], choice, settings).backends[0]
+    settings = Settings(cache_bytes=pages * page_bytes(model, dtype), **small | options)
+    with patch.object(Sizing, "pools_after_loading", return_value=(pages, window)):
+        return start_on_torch([seeded_checkpoint(model)], choice, settings).backends[0]
 
 
 def some_tokens(count, seed=0, model=TOY):
@@ -31,7 +39,8 @@ def some_tokens(count, seed=0, model=TOY):
 
 def scored(tokens, pages, start=0, stop=None):
     """A segment that gives logits for each of its tokens."""
-    return Segment(0, start, tokens[start:stop], pages, [SCORE] * len(tokens[start:stop]))
+    own = tokens[start:stop]
+    return Segment(0, start, own, pages, [SCORE] * len(own), window_pages=pages)
 
 
 def run(backend, segments, copies=(), model=TOY):
@@ -46,6 +55,25 @@ def run(backend, segments, copies=(), model=TOY):
 def prefill_in_chunks(backend, tokens, borders, model=TOY):
     chunks = [scored(tokens, range(backend.pages), *chunk) for chunk in pairwise(borders)]
     return np.concatenate([run(backend, [chunk], model=model)[1] for chunk in chunks])
+
+
+def prefill_with_a_sliding_pool(backend, tokens, borders):
+    """The window pages are a ring, in which all that a chunk does not look at is NaN."""
+    window, logits = backend.window, []
+    ring = [window.pages - 1 - entry % (window.pages - 1) for entry in range(backend.pages)]
+    for start, stop in pairwise(borders):
+        first, end = max(0, start + 1 - window.tokens) // 16, -(-stop // 16)
+        for page in set(range(window.pages)) - set(ring[first:end]):
+            backend.import_page(page, b"\xff" * window.page_bytes, window=True)
+        segment = scored(tokens, range(backend.pages), start, stop)
+        segment = replace(segment, window_pages=[NO_PAGE] * first + ring[first:end])
+        logits.append(run(backend, [segment])[1])
+    return np.concatenate(logits)
+
+
+def usual_error(ours, theirs):
+    """In the median row. Rounding can tip a router, so a few rows may differ by a whole expert."""
+    return np.median(np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1))
 
 
 def error(ours, theirs):

@@ -10,19 +10,38 @@ from torch.testing import assert_close
 
 from firstword.serving.backends.torch import reference, triton
 from firstword.serving.backends.torch.batch import NO_SLOT, Batch
-from firstword.serving.backends.torch.kernels import FP8, LARGEST_FP8, TooLarge
+from firstword.serving.backends.torch.kernels import (
+    FP8,
+    LARGEST_FP8,
+    HeadNorms,
+    TooLarge,
+)
 from firstword.serving.backends.torch.passes import PassLimits
-from firstword.serving.backends.torch.tiling import PAGE_TOKENS, Tiling, pages_for
-from firstword.serving.backends.torch.transformer import Rope
+from firstword.serving.backends.torch.rope import Rope
+from firstword.serving.backends.torch.tiling import (
+    PAGE_TOKENS,
+    Heads,
+    Tiling,
+    pages_for,
+    pages_seen,
+)
 from firstword.serving.backends.torch.weights import DTYPES
-from firstword.serving.models.architecture import Rotary
-from firstword.serving.scheduling.step import Segment
-from tests.backends.toys import TOY
+from firstword.serving.models.blocks import (
+    GELU_TANH,
+    SILU,
+    Activation,
+    Experts,
+    QueryScaling,
+    Rotary,
+    Router,
+)
+from firstword.serving.scheduling.step import NO_PAGE, Segment
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 LIMITS = PassLimits(tokens=64, segments=8, context_tokens=1024)
 # Start and length: a long decode, a new prompt, drafts over a page's end, a chunk, a first token.
 RAGGED = [(650, 1), (0, 19), (269, 5), (37, 23), (0, 1)]
+SHORT = [(260, 1), (15, 2)]
 
 
 @pytest.fixture(params=["f32", "f16", "bf16"])
@@ -41,104 +60,187 @@ def assert_near(ours, theirs):
     assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
 
 
-def load(segments, tiling, device):
-    batch = Batch(LIMITS.tokens, tiling, LIMITS, device)
+def load(segments, heads, tiling, device, window=None):
+    batch = Batch(LIMITS.tokens, {heads: tiling}, replace(LIMITS, window_tokens=window), device)
     batch.load(segments)
-    return batch
+    return batch.tables[-1], batch.plans[heads]
 
 
-def scatter(spans, pages):
-    """Segments on pages in no order."""
-    free = torch.randperm(pages, generator=torch.Generator().manual_seed(0)).tolist()
-    return [
-        Segment(0, start, [0] * count, [free.pop() for _ in range(pages_for(start + count))])
-        for start, count in spans
-    ]
+def scatter(spans, pages, window):
+    """Segments on pages in no order, of which none is page 0."""
+    free = (1 + torch.randperm(pages - 1, generator=torch.Generator().manual_seed(0))).tolist()
+    for start, count in spans:
+        segment = Segment(
+            0, start, [0] * count, [free.pop() for _ in range(pages_for(start + count))]
+        )
+        gone = pages_seen(segment, window).start if window else 0
+        yield replace(segment, window_pages=[NO_PAGE] * gone + segment.pages[gone:])
 
 
-@pytest.mark.parametrize(("width", "normed_delta"), [(100, True), (4096, False)])
-def test_add_and_norm(noise, width, normed_delta):
-    residual, gains = noise(3, width, dtype=torch.float32), noise(2, width, dtype=torch.float32)
-    rest = (noise(3, width), gains[0].clone() if normed_delta else None, gains[1].clone(), 0.1)
+@pytest.mark.parametrize(("width", "absent"), [(100, ()), (4096, (0, 1)), (100, (2,))])
+def test_add_and_norm(noise, width, absent):
+    residual = noise(3, width, dtype=torch.float32)
+    weights = [noise(size, dtype=torch.float32) for size in (width, 1, width)]
+    rest = (noise(3, width), *(None if n in absent else w for n, w in enumerate(weights)), 0.1)
     theirs = residual.clone()
     assert_near(triton.add_and_norm(residual, *rest), reference.add_and_norm(theirs, *rest))
     assert_near(residual, theirs)
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_norm(noise):
+    rows, gains = noise(3, 150)[:, 7:107], noise(100, dtype=torch.float32)
+    for dtype in (rows.dtype, torch.float32):
+        assert_near(triton.norm(rows, gains, 0.1, dtype), reference.norm(rows, gains, 0.1, dtype))
+
+
+@pytest.mark.parametrize(
+    "activation", [SILU, GELU_TANH, Activation(1.702, 0.1, limit=2, up_offset=1)]
+)
 def test_gate(noise, activation):
     gate_up = 2 * noise(3, 2 * 1100)
     assert_near(triton.gate(gate_up, activation), reference.gate(gate_up, activation))
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size", "pairs", "normed"),
-    [(8, 2, 128, 64, False), (7, 1, 66, 33, True), (2, 2, 80, 24, True)],
+    ("heads", "kinds", "kv_heads", "head_size", "pairs", "normed", "strength"),
+    [
+        (8, 2, 2, 128, 64, False, 0),
+        (7, 2, 1, 66, 33, True, 0.3),
+        (2, 2, 2, 80, 0, True, 0),
+        (3, 1, 1, 576, 32, False, 0.3),
+        (3, 0, 0, 512, 64, True, 0),
+    ],
 )
-def test_rope_and_store(noise, device, heads, kv_heads, head_size, pairs, normed):
+def test_rope_and_store(noise, device, heads, kinds, kv_heads, head_size, pairs, normed, strength):
     slots = torch.tensor([47, 0, NO_SLOT, 18], dtype=torch.int32, device=device)
-    rope = Rope(Rotary(tuple(0.8**pair for pair in range(pairs)), 1.1), head_size, device)
-    gains = noise(2, head_size, dtype=torch.float32) if normed else None
-    inputs = noise(4, (heads + 2 * kv_heads) * head_size), rope.angles(slots + 5), gains, 0.1
-    ours = noise(4, 2, kv_heads, PAGE_TOKENS, head_size)
+    rotary = Rotary(tuple(0.8**pair for pair in range(pairs)), 1.1)
+    rope = Rope(rotary, QueryScaling(strength, 10), head_size, device).angles(slots + 5)
+    gains = noise((2 if kinds else 1) * head_size, dtype=torch.float32) if normed else None
+    inputs = noise(4, heads + kinds * kv_heads, head_size), rope, HeadNorms(gains, normed), 0.1
+    ours = noise(4, kinds, kv_heads, PAGE_TOKENS, head_size)
     theirs = ours.clone()
     assert_near(  # Page 0 of these stands for what lies before a layer's own.
-        triton.rope_and_store(*inputs, ours[1:], slots),
-        reference.rope_and_store(*inputs, theirs[1:], slots),
+        triton.rope_and_store(*inputs, ours[1:] if kinds else None, slots),
+        reference.rope_and_store(*inputs, theirs[1:] if kinds else None, slots),
     )
     assert_near(ours, theirs)
 
 
 @pytest.mark.parametrize(
-    ("precision", "heads", "kv_heads", "head_size", "windows"),
+    ("precision", "heads", "window", "has_sinks", "spans"),
     [
-        ("f32", 6, 2, 24, [None, 21, 300]),
-        ("f16", 7, 1, 66, [None, 1]),
-        ("f16", 2, 1, 256, [200]),
-        ("bf16", 32, 8, 128, [None, 300]),
+        ("f32", Heads(6, 2, 24, 24), None, False, RAGGED),
+        ("f32", Heads(6, 2, 24, 24), 21, True, RAGGED),
+        ("f32", Heads(5, 1, 52, 40), None, False, RAGGED),
+        ("f16", Heads(7, 1, 66, 66), 1, False, RAGGED),
+        ("f16", Heads(2, 1, 256, 256), 200, True, RAGGED),
+        ("f16", Heads(33, 1, 512, 512), None, True, SHORT),
+        ("f16", Heads(128, 1, 576, 512), None, False, SHORT),
+        ("bf16", Heads(32, 8, 128, 128), None, False, RAGGED),
+        ("bf16", Heads(64, 8, 64, 64), 300, True, RAGGED),
+        ("bf16", Heads(20, 1, 576, 512), None, False, RAGGED),
     ],
 )
-def test_attend_with_every_tiling(noise, device, heads, kv_heads, head_size, windows):
-    segments, real = scatter(RAGGED, 80), sum(count for _, count in RAGGED)
-    queries = noise(LIMITS.tokens, heads, head_size)
+def test_attend_with_every_tiling(noise, device, heads, window, has_sinks, spans):
+    segments, real = list(scatter(spans, 80, window)), sum(count for _, count in spans)
+    queries = noise(LIMITS.tokens, heads.queries, heads.size)
     queries[real:] = math.nan
-    pages = noise(80, 2, kv_heads, PAGE_TOKENS, head_size)
-    unwritten = torch.ones(80, PAGE_TOKENS, dtype=torch.bool)
+    sinks = 3 + noise(heads.queries, dtype=torch.float32) if has_sinks else None
+    pages = noise(80, 2 if heads.size == heads.value_size else 1, heads.kv, PAGE_TOKENS, heads.size)
+    unseen = torch.ones(80, PAGE_TOKENS, dtype=torch.bool)
     for segment in segments:
-        at = torch.arange(segment.start + len(segment.tokens))
-        unwritten[torch.tensor(segment.pages)[at // PAGE_TOKENS], at % PAGE_TOKENS] = False
-    pages.masked_fill_(unwritten[:, None, None, :, None].to(device), math.nan)
+        oldest = max(0, segment.start + 1 - window) if window else 0
+        at = torch.arange(oldest, segment.start + len(segment.tokens))
+        unseen[torch.tensor(segment.pages)[at // PAGE_TOKENS], at % PAGE_TOKENS] = False
+    pages.masked_fill_(unseen[:, None, None, :, None].to(device), math.nan)
 
-    plain, fitting = load(segments, Tiling(tokens=64), device), 0
-    model = replace(TOY, heads=heads, kv_heads=kv_heads, head_size=head_size)
-    for tiling in triton.tilings(model, pages.dtype, device):
-        batch = load(segments, replace(tiling, parts=max(tiling.parts, 12)), device)
-        assert {1, 2} <= set(batch.tiles[:, -1].clamp(max=2).tolist()), "whole and split tiles"
+    def attend(kernels, table, plan):
+        scale = 2 * heads.size**-0.5
+        return kernels.attend(queries, pages, table.pages, plan, scale, window, sinks)[:real]
+
+    theirs, fitting = attend(reference, *load(segments, heads, Tiling(tokens=64), device)), 0
+    for tiling in triton.tilings(heads, pages.dtype, device):
+        splitting = replace(tiling, parts=max(tiling.parts, 12 if spans is RAGGED else 3))
+        table, plan = load(segments, heads, splitting, device, window)
+        assert {1, 2} <= set(plan.tiles[:, -1].clamp(max=2).tolist()), "whole and split tiles"
         with suppress(TooLarge):
-            for window in windows:
-                ours = triton.attend(queries, pages, batch, 0.2, window)
-                assert_near(
-                    ours[:real], reference.attend(queries, pages, plain, 0.2, window)[:real]
-                )
+            assert_near(attend(triton, table, plan), theirs)
             fitting += 1
     assert fitting
 
 
 @pytest.mark.parametrize("precision", ["f16"])
 def test_pages_past_two_billion_numbers_are_reached(noise, device):
-    near = noise(1, 2, 1, PAGE_TOKENS, 256)
+    near, heads = noise(1, 2, 1, PAGE_TOKENS, 256), Heads(2, 1, 256, 256)
     far_page = 2**31 // near.numel() + 1
     pages = near.new_empty(far_page + 1, *near.shape[1:])  # On the CPU, only address space.
-    model = replace(TOY, heads=2, kv_heads=1, head_size=256)
-    tiling = triton.tilings(model, near.dtype, device)[-1]
-    projected, results = noise(3, 4 * 256), []
+    tiling = triton.tilings(heads, near.dtype, device)[-1]
+    rope = Rope(Rotary((1.0,) * 128), QueryScaling(), 256, device)
+    inputs = noise(3, 4, 256), rope.angles(torch.arange(3, device=device)), HeadNorms(), 0.1
+    results = []
     for kernels, pool, page in ((triton, pages, far_page), (reference, near, 0)):
-        batch = load([Segment(0, 0, [0] * 3, [page])], tiling, device)
-        rope = Rope(Rotary((1.0,) * 128), 256, device).angles(batch.positions[:3])
-        queries = kernels.rope_and_store(projected, rope, None, 0.1, pool, batch.slots[:3])
-        results.append(kernels.attend(queries, pool, batch, 0.06, None))
+        table, plan = load([Segment(0, 0, [0] * 3, [page])], heads, tiling, device)
+        queries = kernels.rope_and_store(*inputs, pool, table.slots[:3])
+        results.append(kernels.attend(queries, pool, table.pages, plan, 0.06, None, None))
     assert_near(pages[far_page, :, :, :3], near[0, :, :, :3])
     assert_near(*results)
+
+
+@pytest.mark.parametrize("precision", ["f32"])
+@pytest.mark.parametrize(
+    ("count", "active", "router"),
+    [
+        (19, 3, Router(normalizes=False, expert_scales=True)),
+        (128, 8, Router()),
+        (15, 4, Router(scoring="sigmoid", scale=2, groups=5, chosen_groups=2, selection_bias=True)),
+        (4, 1, Router(groups=4, chosen_groups=2)),
+    ],
+)
+def test_route(noise, device, count, active, router):
+    logits, slots = noise(8, count), torch.arange(8, dtype=torch.int32, device=device)
+    logits[0], logits[-2:], slots[-1] = 0, math.nan, NO_SLOT
+    bias = noise(count).round() / 4 - 1 if router.selection_bias else None
+    scales = noise(count) if router.expert_scales else None
+    inputs = logits, Experts(count=count, active=active, size=1, router=router), bias, scales, slots
+    (ours, our_weights), (theirs, weights) = triton.route(*inputs), reference.route(*inputs)
+    assert ours[:-2].tolist() == theirs[:-2].tolist()
+    assert_near(our_weights[:-2], weights[:-2])
+    assert ours[-2].max() < count, "even NaN picks experts that exist"
+    assert ours[-1].tolist() == theirs[-1].tolist() == [count] * active
+
+
+def test_sort_by_expert(device):
+    experts = torch.randint(1, 6, (500, 3), generator=torch.Generator().manual_seed(0))
+    inputs, real = (experts.to(device, torch.int32), 5), (experts < 5).sum()
+    ours, theirs = triton.sort_by_expert(*inputs), reference.sort_by_expert(*inputs)
+    assert ours.spans.tolist() == theirs.spans.tolist()
+    assert ours.pairs[:real].tolist() == theirs.pairs[:real].tolist()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "repeats", "fp8"),
+    [([17, 0, 16, 1, 0], 2, False), ([0, 65, 3], 1, False), ([1, 1], 4, True)],
+)
+def test_grouped_linear(noise, choose, device, sizes, repeats, fp8):
+    """The last two pairs are padding."""
+    real, generator = sum(sizes), torch.Generator().manual_seed(0)
+    experts = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    experts = [*experts[torch.randperm(real, generator=generator)], len(sizes), len(sizes)]
+    groups = reference.sort_by_expert(torch.tensor(experts, device=device), len(sizes))
+    rows, outputs = noise((real + 2) // repeats, 150), len(sizes) * 130
+    linear = noise(outputs, 150) / 12, noise(outputs), None
+    if fp8:
+        if device.type == "cuda":
+            choose("fp8")
+        matrix, scales = reference.quantize_fp8(linear[0])
+        linear = matrix, None, scales.view(1, -1)
+    ours, theirs = (k.grouped_linear(rows, *linear, groups) for k in (triton, reference))
+    assert_near(ours[:real], theirs[:real])
+
+
+def test_sum_experts(noise):
+    inputs = noise(2 * 3, 1100), noise(2, 3, dtype=torch.float32)
+    assert_near(triton.sum_experts(*inputs), reference.sum_experts(*inputs))
 
 
 @pytest.mark.parametrize("precision", ["f32", "fp8"])

@@ -42,7 +42,7 @@ class Buckets:
         new_capture: Callable[[], Capture],
     ) -> None:
         model, device = transformer.model, transformer.device
-        self._transformer, self._kv, self._sizes = transformer, kv, bucket_sizes(limits.tokens)
+        self._sizes = bucket_sizes(limits.tokens)
         storing, rest = range(model.kv_depth), range(model.kv_depth, len(model.layers))
         shape = (limits.tokens, model.hidden_size)
         self._states = torch.empty(shape, dtype=transformer.dtype, device=device)
@@ -54,8 +54,8 @@ class Buckets:
             if size == limits.tokens or size.bit_count() == 1:  # Others reuse the last ones.
                 tilings = fastest_tilings(size, transformer, kv, limits, capture_trial)
             batch = Batch(size, tilings, limits, device)
-            first = partial(self._run, batch, storing, None, self._midway)
-            second = partial(self._run, batch, rest, self._midway[:size], self._states)
+            first = partial(_run, transformer, kv, batch, storing, None, self._midway)
+            second = partial(_run, transformer, kv, batch, rest, self._midway[:size], self._states)
             self._buckets[size] = _Bucket(batch, capture(first), capture(second) if rest else None)
 
     def forward(self, segments: Sequence[Segment]) -> Tensor:
@@ -80,5 +80,13 @@ class Buckets:
         bucket.batch.load(segments)
         return bucket
 
-    def _run(self, batch: Batch, layers: range, carried: Tensor | None, results: Tensor) -> None:
-        results[: batch.size] = self._transformer.forward(batch, self._kv, layers, carried)
+
+def _run(
+    transformer: Transformer,
+    kv: KvCache,
+    batch: Batch,
+    layers: range,
+    carried: Tensor | None,
+    results: Tensor,
+) -> None:
+    results[: batch.size] = transformer.forward(batch, kv, layers, carried)

@@ -17,7 +17,7 @@ from firstword.serving.backends.torch.kernels import (
 )
 from firstword.serving.backends.torch.rope import RopeAngles
 from firstword.serving.backends.torch.tiling import PAGE_TOKENS, Heads, Tile, Tiling, pages_for
-from firstword.serving.models.blocks import Activation, Experts
+from firstword.serving.models.blocks import GELU_TANH, SILU, Activation, Experts
 
 _TILE_TOKENS = 128  # Bounds the memory that attention's scores take.
 
@@ -87,20 +87,16 @@ def attend(
         own = page_table[tile.first_page :][oldest // PAGE_TOKENS : pages_for(tile.keys)]
         seen = torch.arange(oldest, tile.keys, device=queries.device)
         stored = pages[own].permute(1, 2, 0, 3, 4).flatten(2, 3)
-        stored = stored.narrow(2, oldest % PAGE_TOKENS, len(seen)).float()
-        keys, values = (
-            stored[0],
-            stored[-1, ..., -plan.heads.value_size :],
-        )  # (KV heads, keys, size)
+        stored = stored.narrow(2, oldest % PAGE_TOKENS, len(seen)).float()  # By KV head and key.
+        keys, values = stored[0], stored[-1, ..., -plan.heads.value_size :]
         rows = slice(tile.row, tile.row + tile.tokens)
         grouped = queries[rows].float().view(tile.tokens, len(keys), -1, keys.shape[2])
         scores = torch.einsum("thgd,hkd->hgtk", grouped, keys) * scale
         distances = seen[-tile.tokens :, None] - seen
         scores.masked_fill_((distances < 0) | (distances >= reach), -math.inf)
         if sinks is not None:
-            scores = torch.cat(
-                [scores, sinks.view(len(keys), -1, 1, 1).expand_as(scores[..., :1])], 3
-            )
+            column = sinks.view(len(keys), -1, 1, 1).expand_as(scores[..., :1])
+            scores = torch.cat([scores, column], dim=3)
         shares = scores.softmax(-1)[..., : len(seen)]
         attended[rows] = torch.einsum("hgtk,hkd->thgd", shares, values).flatten(1, 2)
     return attended
@@ -108,14 +104,18 @@ def attend(
 
 def gate(gate_up: Tensor, activation: Activation) -> Tensor:
     gates, ups = gate_up.float().chunk(2, dim=1)
-    if (limit := activation.limit) < math.inf:
-        gates, ups = gates.clamp(max=limit), ups.clamp(-limit, limit)
-    slopes = (
-        activation.linear + activation.cubic * gates * gates
-        if activation.cubic
-        else activation.linear
-    )
-    return (gates * (slopes * gates).sigmoid() * (ups + activation.up_offset)).to(gate_up.dtype)
+    if activation == SILU:  # PyTorch has these two in one launch.
+        gates = functional.silu(gates)
+    elif activation == GELU_TANH:
+        gates = functional.gelu(gates, approximate="tanh")
+    else:
+        gates, ups = (
+            gates.clamp(max=activation.limit),
+            ups.clamp(-activation.limit, activation.limit),
+        )
+        gates = gates * (activation.linear * gates + activation.cubic * gates**3).sigmoid()
+        ups = ups + activation.up_offset
+    return (gates * ups).to(gate_up.dtype)
 
 
 def route(

@@ -54,6 +54,7 @@ class Sizing:
         self._room_bytes(self._weight_bytes)
 
     def pools_after_loading(self) -> tuple[int, WindowPool | None]:
+        """How many ordinary pages there are, and the first model's pool for sliding layers."""
         room_bytes = self._room_bytes(0)
         if self._device.type == "cuda":
             usual_bytes = int(_CUDA_SHARE * room_bytes)

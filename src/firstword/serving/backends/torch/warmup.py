@@ -28,7 +28,7 @@ def _run_everything(backend: TorchBackend, vocabulary_size: int) -> None:
     hardest = Draw(everything, 0, {0: 1.0}, [0], b"\xff" * vocabulary_size)
     for count in range(MOST_DRAWS, 0, -1):  # cuBLAS picks the head's kernel by the count of rows.
         pages = [0] * pages_for(count + 1)
-        for draw, unsampled in ((hardest, 1), (Draw(Sampling(), 0, given=0), 0)):
+        for draw, unsampled in ((hardest, 0), (Draw(Sampling(), 0, given=0), 1)):
             tokens = [0] * (unsampled + count)
             backend.run(Step([Segment(0, 0, tokens, pages, [draw] * count, window_pages=pages)]))
     backend.run(Step([], [PageCopy(0, backend.pages - 1)]))

@@ -82,7 +82,7 @@ class Loader:
         return self.tensor(*present) if present else None
 
     def linear(self, *names: str, groups: int = 1) -> Linear:
-        """Each weight has `groups` equal runs of rows, one an expert. They are stacked run by run."""
+        """Stacks the weights. With `groups` experts in each, an expert's rows stay together."""
         names = tuple(self.prefix + name for name in names)
         height, width = sum(self.shapes[name][0] for name in names), self.shapes[names[0]][1:]
         dtypes = {_dtype(name, self.shapes[name], self.precision) for name in names}

@@ -17,7 +17,7 @@ class AttentionBlock:
         block, kernels, pages, table = self._block, context.kernels, context.pages, context.table
         heads = self._projection.apply(residual.read(self._norm), kernels)
         queries = kernels.rope_and_store(
-            heads.unflatten(1, (-1, block.head_size)),
+            heads.view(len(heads), -1, block.head_size),
             context.rope,
             self._head_norms,
             context.epsilon,

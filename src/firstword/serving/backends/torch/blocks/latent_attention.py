@@ -15,8 +15,8 @@ class LatentAttentionBlock:
             self._query_norm = weights.tensor("query_down_norm")
             self._query = weights.linear("query")
         self._latent_norm = weights.tensor("latent_norm")
-        self._head_keys = weights.tensor("head_keys").unflatten(0, (block.heads, -1))
-        self._head_values = weights.tensor("head_values").unflatten(0, (block.heads, -1))
+        self._head_keys = weights.tensor("head_keys").view(block.heads, -1, block.plain_size)
+        self._head_values = weights.tensor("head_values").view(block.heads, -1, block.latent_size)
         self._output = weights.linear("attention_output")
 
     def forward(self, residual: Residual, context: Context) -> None:
@@ -37,7 +37,7 @@ class LatentAttentionBlock:
         if block.query_rank:
             queries = kernels.norm(queries, self._query_norm, epsilon, rows.dtype)
             queries = self._query.apply(queries, kernels)
-        p, q = queries.unflatten(1, (block.heads, -1)).tensor_split([rotated], dim=2)
+        p, q = queries.view(len(rows), block.heads, -1).tensor_split([rotated], dim=2)
         heads = rows.new_empty(len(rows), block.heads + 1, block.kv.head_size)
         heads[:, :-1, :rotated], heads[:, -1, :rotated] = p, r
         heads[:, :-1, rotated:] = torch.einsum("thq,hcq->thc", q, self._head_keys)

@@ -1,4 +1,4 @@
-"""Applies the QK norm and RoPE, and writes keys and values to their pages."""
+"""Applies the heads' norms and RoPE, and writes keys and values to their pages."""
 
 # mypy: disable-error-code="import-untyped, import-not-found, untyped-decorator"
 
@@ -6,29 +6,39 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from firstword.serving.backends.torch.kernels import RopeAngles
+from firstword.serving.backends.torch.kernels import HeadNorms
+from firstword.serving.backends.torch.rope import RopeAngles
+from firstword.serving.backends.torch.tiling import PAGE_TOKENS
+
+_NUMBERS = 1024  # That one program takes, in whole heads.
 
 
 def rope_and_store(
-    projected: Tensor,
+    heads: Tensor,
     rope: RopeAngles,
-    head_gains: Tensor | None,
+    norms: HeadNorms,
     epsilon: float,
-    pages: Tensor,
+    pages: Tensor | None,
     slots: Tensor,
 ) -> Tensor:
-    _, _, kv_heads, page_tokens, head_size = pages.shape
-    tokens, heads = len(projected), projected.shape[1] // head_size - 2 * kv_heads
-    queries = projected.new_empty(tokens, heads, head_size)
-    _rope_and_store[tokens, kv_heads](
-        projected, rope.cosines, rope.sines, head_gains, slots, queries, pages, epsilon,
-        KV_HEADS=kv_heads,
-        GROUP=heads // kv_heads,
-        PADDED_GROUP=triton.next_power_of_2(heads // kv_heads + 1),
-        HEAD_SIZE=head_size,
-        PADDED_HEAD=triton.next_power_of_2(head_size),
+    (tokens, count, size), (kinds, kv_heads) = heads.shape, (0, 0)
+    if pages is not None:
+        kinds, kv_heads = pages.shape[1:3]
+    queries = heads.new_empty(tokens, count - kinds * kv_heads, size)
+    padded = triton.next_power_of_2(size)
+    at_once = max(1, _NUMBERS // padded)
+    _rope_and_store[tokens, triton.cdiv(count, at_once)](
+        heads, rope.cosines, rope.sines, rope.query_scales, norms.gains, slots, queries, pages,
+        epsilon,
+        HEADS=count,
+        QUERIES=queries.shape[1],
+        KEYS=kv_heads,
+        AT_ONCE=at_once,
+        SIZE=size,
+        PADDED=padded,
         PAIRS=rope.pairs,
-        PAGE_TOKENS=page_tokens,
+        VALUE_NORM=norms.values,
+        PAGE_TOKENS=PAGE_TOKENS,
         num_warps=2,
     )  # fmt: skip
     return queries
@@ -36,48 +46,52 @@ def rope_and_store(
 
 @triton.jit
 def _rope_and_store(
-    projected: tl.tensor,
+    heads: tl.tensor,
     cosines: tl.tensor,
     sines: tl.tensor,
-    head_gains: tl.tensor,
+    query_scales: tl.tensor,
+    gains: tl.tensor,
     slots: tl.tensor,
     queries: tl.tensor,
     pages: tl.tensor,
     epsilon: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    PADDED_GROUP: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
-    PADDED_HEAD: tl.constexpr,
+    HEADS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
     PAIRS: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
     PAGE_TOKENS: tl.constexpr,
 ) -> None:
-    """For one token and one KV head. Its rows are the group's queries, and then the key."""
-    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    members, columns = tl.arange(0, PADDED_GROUP)[:, None], tl.arange(0, PADDED_HEAD)[None, :]
+    """For a few heads of one token, each a query, a key or a value."""
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
+    columns = tl.arange(0, PADDED)[None, :]
     partners = (columns + PAIRS) % (2 * PAIRS)
-    inside, is_key = columns < HEAD_SIZE, members == GROUP
-    heads = tl.where(is_key, KV_HEADS * GROUP + kv_head, kv_head * GROUP + members)
+    is_query, is_value, inside = head < QUERIES, head >= QUERIES + KEYS, columns < SIZE
+    real, rotates = inside & (head < HEADS), inside & (head < QUERIES + KEYS)
 
-    source = projected + token * KV_HEADS * (GROUP + 2) * HEAD_SIZE
-    real = inside & (members <= GROUP)
-    own = tl.load(source + heads * HEAD_SIZE + columns, real, 0.0).to(tl.float32)
-    other = tl.load(source + heads * HEAD_SIZE + partners, real, 0.0).to(tl.float32)
-    if head_gains is not None:
-        gains = head_gains + tl.where(is_key, HEAD_SIZE, 0)
-        scale = tl.rsqrt(tl.sum(own * own, 1) / HEAD_SIZE + epsilon)[:, None]
-        own *= scale * tl.load(gains + columns, real, 0.0)
-        other *= scale * tl.load(gains + partners, real, 0.0)
-    angles = token * HEAD_SIZE + columns
-    rotated = own * tl.load(cosines + angles, inside, 0.0)
-    rotated += other * tl.load(sines + angles, inside, 0.0)
-    query = (token * KV_HEADS * GROUP + heads) * HEAD_SIZE
-    tl.store(queries + query + columns, rotated, inside & (members < GROUP))
+    source = heads + (token * HEADS + head) * SIZE
+    plain = tl.load(source + columns, real, 0.0).to(tl.float32)
+    own, other = plain, tl.load(source + partners, rotates, 0.0).to(tl.float32)
+    norm = tl.rsqrt(tl.sum(plain * plain, 1) / SIZE + epsilon)[:, None]
+    if gains is not None:
+        first = gains + tl.where(is_query, 0, SIZE)
+        own = own * norm * tl.load(first + columns, rotates, 0.0)
+        other = other * norm * tl.load(first + partners, rotates, 0.0)
+    if VALUE_NORM:
+        plain = plain * norm
+    rotated = own * tl.load(cosines + token * SIZE + columns, inside, 0.0)
+    rotated += other * tl.load(sines + token * SIZE + columns, inside, 0.0)
 
-    slot = tl.load(slots + token).to(tl.int64)
-    if slot >= 0:
-        head = slot // PAGE_TOKENS * 2 * KV_HEADS + kv_head
-        key = pages + (head * PAGE_TOKENS + slot % PAGE_TOKENS) * HEAD_SIZE + columns
-        tl.store(tl.broadcast_to(key, PADDED_GROUP, PADDED_HEAD), rotated, inside & is_key)
-        value = tl.load(source + (KV_HEADS * (GROUP + 1) + kv_head) * HEAD_SIZE + columns, inside)
-        tl.store(key + KV_HEADS * PAGE_TOKENS * HEAD_SIZE, value, inside)
+    if pages is not None:
+        slot = tl.load(slots + token).to(tl.int64)
+        if slot >= 0:
+            stored = slot // PAGE_TOKENS * (HEADS - QUERIES) + head - QUERIES
+            place = pages + (stored * PAGE_TOKENS + slot % PAGE_TOKENS) * SIZE + columns
+            tl.store(place, tl.where(is_value, plain, rotated), real & (head >= QUERIES))
+    if query_scales is not None:
+        rotated *= tl.load(query_scales + token)
+    tl.store(queries + (token * QUERIES + head) * SIZE + columns, rotated, inside & is_query)
