@@ -3,12 +3,13 @@ from types import SimpleNamespace
 import pytest
 
 from firstword.serving.backends import timing
+from firstword.serving.scheduling.step import NO_PAGE, WindowPool
 
 
-def page_tables(pages, **options):
-    backend = SimpleNamespace(pages=pages, page_tokens=16, run=lambda step: step)
+def page_tables(pages, window=None, **options):
+    backend = SimpleNamespace(pages=pages, page_tokens=16, window=window, run=lambda step: step)
     step = timing.synthetic_step(backend, 40, 10, sequences=2, **options)()
-    return [segment.pages for segment in step.segments]
+    return [segment.window_pages if window else segment.pages for segment in step.segments]
 
 
 def test_sequences_have_their_own_pages_as_far_as_the_pool_allows():
@@ -18,6 +19,12 @@ def test_sequences_have_their_own_pages_as_far_as_the_pool_allows():
 def test_a_scratch_step_writes_only_to_the_first_page():
     assert page_tables(99, scratch_pages=99) == [[0, 1, 0, 0], [4, 5, 0, 0]]
     assert page_tables(99, scratch_pages=1) == [[0] * 4] * 2
+
+
+def test_window_pages_cover_what_the_step_sees_and_stay_in_their_pool():
+    window = WindowPool(tokens=10, pages=5, page_bytes=1)  # Position 40 sees back to 31.
+    assert page_tables(99, window) == [[NO_PAGE, 0, 1, 2], [NO_PAGE, 3, 4, 0]]
+    assert page_tables(99, window, scratch_pages=99) == [[NO_PAGE, 0, 0, 0], [NO_PAGE, 3, 0, 0]]
 
 
 @pytest.mark.parametrize(("least_s", "rounds"), [(0, 2), (12, 3), (1000, 5)])

@@ -1,10 +1,12 @@
 import random
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from firstword.serving.scheduling.request import Purpose
+from firstword.serving.scheduling.step import WindowPool
+from firstword.serving.scheduling.window import window_reach
 from tests.scheduling.world import World, true_reply
 
 
@@ -12,22 +14,33 @@ def fresh(length, seed):
     return random.Random(seed).choices(range(1000), k=length)
 
 
-@settings(max_examples=400)
+@settings(max_examples=600)
+@example(slides=True, seed=1, pages=10, policy="fcfs", chunk=1, seats=1)  # Tasks that are stuck.
 @given(
+    slides=st.booleans(),
     seed=st.integers(0, 2**32),
     pages=st.integers(10, 24),
     policy=st.sampled_from(["deadline", "pausing", "pausing", "fcfs", "hrrn"]),
     chunk=st.integers(1, 24),
     seats=st.integers(1, 6),
 )
-def test_no_page_is_lost_or_misread_whatever_arrives_and_leaves(seed, pages, policy, chunk, seats):
+def test_no_page_is_lost_or_misread_whatever_arrives_and_leaves(
+    slides, seed, pages, policy, chunk, seats
+):
     draw = random.Random(seed)
     limits = {"max_num_batched_tokens": chunk, "max_num_seqs": seats}
+    pinned = [0, 1, 2, 0, 1]
+    if slides:  # From the least pool in which one task can go on beside the pinned prompt.
+        pinned += draw.choice([[], [2, 2, 1, 0, 0, 1, 1, 2, 0]])
+        reach = window_reach(tokens := draw.randint(1, 13), 4)
+        least = reach + 1 + min(reach + 1, -(-len(pinned) // 4))
+        limits["window"] = WindowPool(tokens, least + draw.choice([0, 1, 2, 4, 8, 16]), 1)
+        pages += 2
     if pauses := policy == "pausing":  # Ordinary steps are of a few tokens, and often none decodes.
         world = World(pages, 4, slowness=10, pauses=True, step_s=1e-3, **limits)
     else:
         world = World(pages, 4, policy, **limits)
-    world.add([0, 1, 2, 0, 1], 0, purpose=Purpose.PIN)
+    world.add(pinned, 0, purpose=Purpose.PIN)
     world.run()
     tasks, cancelled = [], set()
 
@@ -37,7 +50,7 @@ def test_no_page_is_lost_or_misread_whatever_arrives_and_leaves(seed, pages, pol
 
     for _ in range(60):
         if draw.random() < 0.4:
-            start = draw.choice([[0, 1, 2, 0, 1], *(task.tokens for task in tasks)])
+            start = draw.choice([pinned, *(task.tokens for task in tasks)])
             own = draw.choices(range(3), k=draw.randint(1, 15 if pauses else 5))
             prompt = start[: draw.randint(0, 23 - len(own))] + own
             purpose = draw.choice([Purpose.REPLY] * 3 + [Purpose.SCORE, Purpose.READ_AHEAD])
@@ -55,11 +68,13 @@ def test_no_page_is_lost_or_misread_whatever_arrives_and_leaves(seed, pages, pol
         world.now_s += 3 * pauses * (draw.random() < 0.5)  # Past the caution after a cancellation.
         world.step(drafts, abandon=draw.random() < 0.3, pause_after=draw.randint(1, 6))
         world.check_pages()
-    world.run()
+    for _ in range(2000):  # A livelock fails, and does not hang.
+        if not world.step():
+            break
 
     world.check_pages()
     assert not world.scheduler.tasks
-    assert world.cache.available_pages == pages - 2
+    assert world.cache.available_pages == pages - -(-len(pinned) // 4)
     for task in set(tasks) - cancelled:
         prompt = task.request.prompt
         assert task.tokens[len(prompt) :] == true_reply(prompt, task.request.max_tokens)

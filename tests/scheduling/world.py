@@ -1,13 +1,15 @@
 """The real scheduler in virtual time, over a backend that notices any wrong page."""
 
 from collections import Counter, defaultdict
+from itertools import accumulate
+from operator import attrgetter
 
 from firstword.serving.scheduling.cache import PrefixCache
 from firstword.serving.scheduling.cost import CostModel, StepShape
 from firstword.serving.scheduling.request import Request
 from firstword.serving.scheduling.sampling import Sampling
 from firstword.serving.scheduling.scheduler import Scheduler
-from firstword.serving.scheduling.step import Paused, Sample, StepResult
+from firstword.serving.scheduling.step import NO_PAGE, Paused, Sample, StepResult
 from firstword.settings import Settings
 
 LAYERS = 10
@@ -43,9 +45,16 @@ def descendants(node):
 
 class World:
     def __init__(
-        self, pages=4096, page_tokens=16, policy="deadline", slowness=1.0, pauses=False, **settings
+        self,
+        pages=4096,
+        page_tokens=16,
+        policy="deadline",
+        slowness=1.0,
+        pauses=False,
+        window=None,
+        **settings,
     ):
-        self.cache = PrefixCache(pages, page_tokens)
+        self.cache, self.window = PrefixCache(pages, page_tokens, window), window
         self.scheduler = Scheduler(
             self.cache, cost_model(slowness), Settings(policy=policy, **settings), LAYERS * pauses
         )
@@ -56,6 +65,8 @@ class World:
         self.token_times_s = defaultdict(list)
         self.scores = defaultdict(list)
         self._pages = defaultdict(lambda: [None] * page_tokens)
+        self._window_pages = defaultdict(lambda: [None] * page_tokens)
+        self._pinned = set()  # Hashes of prefixes.
 
     def add(self, prompt, max_tokens=1, **options):
         request = Request(prompt=prompt, max_tokens=max_tokens, arrival_s=self.now_s, **options)
@@ -81,7 +92,8 @@ class World:
         if drafts:
             step = self._with_drafts(step, drafts)
         for copy in step.copies:
-            self._pages[copy.destination] = self._pages[copy.source].copy()
+            pool = self.pool(copy.window)
+            pool[copy.destination] = pool[copy.source].copy()
         if step.pausable and self._pause(step, pause_after):
             return step
         result = StepResult([self._run(segment, step) for segment in step.segments])
@@ -96,6 +108,9 @@ class World:
         while (until_s is None or self.now_s < until_s) and self.step():
             pass
         self.now_s = max(self.now_s, until_s or 0)
+
+    def pool(self, window):
+        return self._window_pages if window else self._pages
 
     def ttft_s(self, task):
         return task.first_token_s - task.request.arrival_s
@@ -114,6 +129,24 @@ class World:
         holders = Counter(node for page_table in leases for node in page_table.nodes)
         assert all(node.holders == holders[node] for node in nodes)
         assert self.cache.available_pages == self.cache.pages - len(holders) - len(reserved)
+        if self.window:
+            self._check_window_pages(leases, nodes)
+
+    def _check_window_pages(self, tables, nodes):
+        """The same for them. A table holds nothing behind its window, and all from there on."""
+        window, size = self.cache.window, self.cache.page_tokens
+        holders = Counter(page for table in tables for page in table.window)
+        used = {*holders, *(node.window for node in nodes if node.window)}
+        numbers = [page.number for page in used] + window._free
+        assert sorted(numbers) == list(range(self.window.pages))
+        assert all(page.holders == holders[page] for page in used)
+        assert all(node.window.node is node for node in nodes if node.window)
+        assert window.available_pages == self.window.pages - len(holders)
+        for table in tables:
+            first = max(0, table.length // size * size + 1 - self.window.tokens) // size
+            assert (table.window_start, len(table.window)) == (first, len(table.pages) - first)
+            cached = [node.window for node in table.nodes[first:]]
+            assert table.window[: len(cached)] == cached
 
     def _with_drafts(self, step, drafts):
         fitting = {}
@@ -139,31 +172,21 @@ class World:
         return True
 
     def _run(self, segment, step, layers=LAYERS):
-        """A slot holds who wrote it, a hash of its token and prefix, and how many layers it has."""
         if not self.checks_pages:
             return [Sample(0)] * len(segment.draws)
-        task, size = self.scheduler.tasks[segment.task_id], self.cache.page_tokens
+        task = self.scheduler.tasks[segment.task_id]
         tokens = [*task.tokens[: segment.start], *segment.tokens]
-        others = {p for s in step.segments if s is not segment for p in s.pages[s.start // size :]}
-        assert not others & set(segment.pages), "a page that is being written is shared"
-        prefix_hash, skipped = 0, 0
+        skipped = 0
         if resumes := segment.resumes:
-            earlier, skipped = resumes.residuals, resumes.layers_done
-            assert earlier.task_id == task.id
+            skipped = resumes.layers_done
+            assert resumes.residuals.task_id == task.id
             assert resumes.start <= segment.start < len(tokens) <= resumes.end
-            unfinished = slice(segment.start // size, len(earlier.pages))
-            assert segment.pages[unfinished] == earlier.pages[unfinished], "resumed in other pages"
-        for position, token in enumerate(tokens):
-            prefix_hash = hash((prefix_hash, token))
-            page = self._pages[segment.pages[position // size]]
-            if position >= segment.start:
-                if resumes:
-                    assert page[position % size][1:] == (prefix_hash, skipped), "a stale pause"
-                page[position % size] = (task.page_table.partition, prefix_hash, layers)
-            partition, stored, stored_layers = page[position % size]
-            assert stored_layers >= layers, "read a page that lacks a layer"
-            assert stored == prefix_hash, "read another prefix's page"
-            assert partition in (None, task.page_table.partition), "read another partition's page"
+        hashes = list(accumulate(tokens, lambda before, token: hash((before, token)), initial=0))
+        self._attend(segment, step, hashes[1:], layers, window=False)
+        if self.window:
+            self._attend(segment, step, hashes[1:], layers, window=True)
+        else:
+            assert not segment.window_pages
         self.tokens_computed += len(segment.tokens) * (layers - skipped) / LAYERS
         positions = range(len(tokens) - len(segment.draws) + 1, len(tokens) + 1)
         assert [draw.position for draw in segment.draws] == list(positions)
@@ -171,3 +194,35 @@ class World:
             Sample(next_token(tokens[: draw.position]) if draw.given is None else draw.given)
             for draw in segment.draws
         ]
+
+    def _attend(self, segment, step, hashes, layers, window):
+        """A slot holds who wrote it, a hash of its token and prefix, and how many layers it has."""
+        table_of = attrgetter("window_pages" if window else "pages")
+        pool, pages = self.pool(window), table_of(segment)
+        size, resumes = self.cache.page_tokens, segment.resumes
+        own = self.scheduler.tasks[segment.task_id].page_table.partition
+        others = {
+            p for s in step.segments if s is not segment for p in table_of(s)[s.start // size :]
+        }
+        assert not others & set(pages), "a page that is being written is shared"
+        if resumes:
+            earlier = table_of(resumes.residuals)
+            unfinished = slice(segment.start // size, len(earlier))
+            assert pages[unfinished] == earlier[unfinished], "resumed in other pages"
+        first = max(0, segment.start + 1 - self.window.tokens) if window else 0
+        seen = pages[first // size :]
+        assert NO_PAGE not in seen and len(set(seen)) == len(seen), "a page is missing"
+        for position, prefix_hash in enumerate(hashes[first:], first):
+            page, slot = pool[pages[position // size]], position % size
+            if position >= segment.start:
+                if resumes:
+                    assert page[slot][1:] == (prefix_hash, resumes.layers_done), "a stale pause"
+                page[slot] = (own, prefix_hash, layers)
+            partition, stored, stored_layers = page[slot]
+            assert stored_layers >= layers, "read a page that lacks a layer"
+            assert stored == prefix_hash, "read another prefix's page"
+            if own is None:
+                self._pinned.add(prefix_hash)
+            if window and prefix_hash in self._pinned:
+                continue  # Anybody may compute the window pages of a pinned prompt again.
+            assert partition in (None, own), "read another partition's page"

@@ -8,6 +8,7 @@ from firstword.records.codec import decode
 from firstword.records.record import Outcome
 from firstword.serving.scheduling.cost import StepShape
 from firstword.serving.scheduling.routing import Offer, earliest
+from firstword.serving.scheduling.step import WindowPool
 from firstword.settings import Settings
 from firstword.tools.bench.plan import Load, Point, Traffic
 from firstword.tools.simulator import replica
@@ -45,6 +46,17 @@ def test_a_speed_stored_without_its_layers_opens_and_keeps_its_key():
     del stored["pausable_layers"]
     assert decode(Speed, stored) == speed()
     assert repr(pausing) == repr(speed())
+
+
+def test_a_stored_window_pool_limits_what_a_simulated_cache_keeps():
+    def share(window_pages):
+        stored = asdict(speed(window=WindowPool(128, window_pages, page_bytes=1)))
+        toy = decode(Speed, json.loads(json.dumps(stored)))
+        return cached_share(simulate(toy, Settings(), window("chat", 1)))
+
+    whole = cached_share(simulate(speed(), Settings(), window("chat", 1)))
+    assert share(20) < 0.9 * whole
+    assert share(1024) == pytest.approx(whole)
 
 
 def test_a_run_repeats_exactly_and_only_its_noise_seed_changes_it():

@@ -77,7 +77,7 @@ def build_runtime(settings: Settings, report: Report = lambda _: None) -> Runtim
         tokens = min(m.checkpoint.architecture.vocabulary_size for m in models)
         drafter = SmallModelDrafter(drafting, calibrate(drafting), tokens)
         drafters = [LookupDrafter(rival=drafter.rate), drafter]
-    cache = PrefixCache(backend.pages, backend.page_tokens)
+    cache = PrefixCache(backend.pages, backend.page_tokens, backend.window)
     core = EngineCore(settings, cache, calibrate(backend), drafters, backend.pausable_layers)
     processor = Processor(
         checkpoint=model.checkpoint,
@@ -165,4 +165,4 @@ def _page_files(settings: Settings, backend: Backend) -> PageFiles | None:
     folder, limit_bytes = settings.cache_dir, settings.cache_dir_bytes
     if folder is None:
         return None
-    return PageFiles(folder, limit_bytes, backend.fingerprint, backend.page_bytes)
+    return PageFiles(folder, limit_bytes, backend.fingerprint, backend.page_bytes, backend.window)

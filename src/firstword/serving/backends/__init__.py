@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from firstword.serving.scheduling.step import Paused, Step, StepResult
+from firstword.serving.scheduling.step import Paused, Step, StepResult, WindowPool
 
 
 class Backend(Protocol):
@@ -15,6 +15,10 @@ class Backend(Protocol):
     fingerprint: str  # Backends with the same one write the same bytes for the same tokens.
     pausable_layers: int  # The model's layers, or 0 if its steps cannot pause between them.
 
+    @property
+    def window(self) -> WindowPool | None:
+        """If there is one, it holds the sliding layers, and `pages` hold only the others."""
+
     def run(self, step: Step) -> StepResult | Paused | None:
         """None if the step was abandoned. Its pages then hold nothing new but the copies.
 
@@ -24,10 +28,10 @@ class Backend(Protocol):
     def set_interrupt(self, interrupt: bool) -> None:
         """While this is set, abandonable and pausable steps end early. Any thread may call it."""
 
-    def export_page(self, page: int) -> bytes:
+    def export_page(self, page: int, window: bool = False) -> bytes:
         """Any thread may call it, also during a step. If that writes the page, the copy is torn."""
 
-    def import_page(self, page: int, content: bytes | memoryview) -> None:
+    def import_page(self, page: int, content: bytes | memoryview, window: bool = False) -> None:
         """Any thread may call it, also during a step that neither reads nor writes the page."""
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from firstword.serving.backends import Backend
 from firstword.serving.scheduling.sampling import Sampling
-from firstword.serving.scheduling.step import Draw, Segment, Step
+from firstword.serving.scheduling.step import NO_PAGE, Draw, Segment, Step
 
 _Key = TypeVar("_Key", bound=Hashable)
 Action = Callable[[], object]
@@ -30,13 +30,22 @@ def synthetic_step(
     Sequences have pages of their own, as far as the pool allows. With `scratch_pages`, they read
     only that many, and write only to page 0: on the CPU, a page takes memory once it is written.
     """
-    first, each = start // backend.page_tokens, (start + count) // backend.page_tokens + 1
-    draws, segments = [Draw(sampling or Sampling(), 0)] * outputs, []
-    for n in range(sequences):
-        pages = [(n * each + page) % (scratch_pages or backend.pages) for page in range(each)]
+    size, window = backend.page_tokens, backend.window
+    first, each = start // size, (start + count) // size + 1
+
+    def page_table(sequence: int, pool_pages: int, unseen: int) -> list[int]:
+        seen, usable = each - unseen, min(scratch_pages or pool_pages, pool_pages)
+        pages = [NO_PAGE] * unseen + [(sequence * seen + page) % usable for page in range(seen)]
         if scratch_pages:
             pages[first:] = [0] * (each - first)
-        segments.append(Segment(n, start, [0] * count, pages, draws))
+        return pages
+
+    draws, segments = [Draw(sampling or Sampling(), 0)] * outputs, []
+    unseen = max(0, start + 1 - window.tokens) // size if window else 0
+    for n in range(sequences):
+        pages = page_table(n, backend.pages, 0)
+        window_pages = page_table(n, window.pages, unseen) if window else ()
+        segments.append(Segment(n, start, [0] * count, pages, draws, window_pages=window_pages))
     step = Step(segments)
     return lambda: backend.run(step)
 

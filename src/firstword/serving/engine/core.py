@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from firstword.serving.engine.prefetch import PrefetchQueue
 from firstword.serving.engine.speculation.drafter import Drafter
 from firstword.serving.engine.speculation.speculator import Speculator
-from firstword.serving.scheduling.cache import PrefixCache
+from firstword.serving.scheduling.cache import PoolUsage, PrefixCache
 from firstword.serving.scheduling.cost import CostModel
 from firstword.serving.scheduling.request import Request
 from firstword.serving.scheduling.routing import backlog_s
@@ -27,9 +27,21 @@ class EngineStats:
     background: int
     backlog_s: float
     preemptions: int
-    cache_tokens: int
-    held_share: float  # Of the cache's pages, by tasks.
-    filled_share: float  # The same, with the pages that are only cached.
+    pools: Sequence[PoolUsage]
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.pools[0].size
+
+    @property
+    def held_share(self) -> float:
+        """Of the cache's pages, by tasks. With two pools, of the one that will run out first."""
+        return max(pool.held / pool.size for pool in self.pools)
+
+    @property
+    def filled_share(self) -> float:
+        """The same, with the pages that are only cached."""
+        return max(pool.filled / pool.size for pool in self.pools)
 
 
 class EngineCore:
@@ -89,7 +101,7 @@ class EngineCore:
         return outputs
 
     def stats(self) -> EngineStats:
-        scheduler, cache = self.scheduler, self.scheduler.cache
+        scheduler = self.scheduler
         return EngineStats(
             settings=scheduler.settings,
             cost=replace(scheduler.cost),
@@ -98,7 +110,5 @@ class EngineCore:
             background=len(scheduler.background) + scheduler.held.count(background=True),
             backlog_s=backlog_s(scheduler),
             preemptions=scheduler.preemptions,
-            cache_tokens=cache.pages * cache.page_tokens,
-            held_share=1 - cache.available_pages / cache.pages,
-            filled_share=1 - cache.free_pages / cache.pages,
+            pools=scheduler.cache.usage(),
         )

@@ -1,18 +1,23 @@
-"""Lets prefixes outlive eviction and restarts."""
+"""Lets prefixes outlive eviction and restarts.
+
+Of a window pool, only the pages before resume points are stored. A prefix is loaded as far as the
+last of those that it reaches: first its ordinary pages, and then that one window.
+"""
 
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import takewhile, zip_longest
 from time import perf_counter
 
 from firstword.serving.backends import Backend
 from firstword.serving.engine.page_files import PageFiles
-from firstword.serving.scheduling.cache import PageTable, PrefixCache
-from firstword.serving.scheduling.prefix_tree import Node
+from firstword.serving.scheduling.cache import PrefixCache
+from firstword.serving.scheduling.page_table import PageTable
+from firstword.serving.scheduling.prefix_tree import Node, WindowPage
 from firstword.serving.scheduling.task import Task
 
 _PAGES_AT_ONCE = 128  # Nobody can preempt them while they load.
@@ -23,8 +28,15 @@ _MOST_UNWRITTEN_PROMPTS = 256
 @dataclass(frozen=True, slots=True)
 class _PageLoad:
     table: PageTable  # Of its own, so that the pages stay reserved if their task ends meanwhile.
-    pages: int
+    window_indices: Sequence[int]  # Of the window pages that load. If none, ordinary pages do.
     loaded: Future[tuple[int, float]]  # How many of them were sound, and the seconds it took.
+
+
+@dataclass(frozen=True, slots=True)
+class _PageWrite:
+    key: str
+    node: Node
+    window: WindowPage | None = None  # If it is the node's window page that is to be written.
 
 
 class DiskCache:
@@ -46,15 +58,16 @@ class DiskCache:
     def look_for(self, task: Task) -> None:
         """Queues a task whose next page is on disk. It is blocked only while its own pages load."""
         keys = self._keys(task, task.reusable)
-        if self._stored(keys, task.page_table):
+        if any(self._stored(keys[task.computed // self._cache.page_tokens :])):
             self._wanted.append((task, keys))
 
     def restore(self) -> None:
         """Takes in the pages that have loaded, and starts on the next."""
         while self._wanted and (not self._load or self._load.loaded.done()):
             task, keys = self._wanted[0]
-            sound = self._take_in(task, self._load) if self._load else True
-            self._load = self._start_load(task, keys) if sound and not task.ended else None
+            if self._load:
+                self._take_in(task, self._load)
+            self._load = None if task.ended else self._start_load(task, keys)
             task.restoring = self._load is not None
             if not self._load:
                 self._wanted.popleft()
@@ -66,9 +79,14 @@ class DiskCache:
         if len(self._unwritten) >= _MOST_UNWRITTEN_PROMPTS:
             return
         table = self._cached_prefix(task, len(task.tokens))
-        keys, nodes = self._keys(task, table.length), table.nodes[: self._files.capacity_pages]
+        writes = []
+        for key, node in zip(self._keys(task, table.length), table.nodes, strict=True):
+            writes.append(_PageWrite(key, node))
+            if (page := node.window) and (page.kept or page.holders):
+                writes.append(_PageWrite(self._files.window_key(key), node, page))
         self._cache.release(table)
-        self._unwritten.append(self._writer.submit(self._write, keys[: len(nodes)], nodes))
+        count = self._files.how_many_fit(write.window is not None for write in writes)
+        self._unwritten.append(self._writer.submit(self._write, writes[:count]))
 
     def close(self) -> None:
         self.engine_idle.set()
@@ -79,58 +97,81 @@ class DiskCache:
         partition = task.page_table.partition
         return self._files.keys(partition, task.tokens[:length], self._cache.page_tokens)
 
-    def _stored(self, keys: Sequence[str], table: PageTable) -> list[str]:
-        """The keys of the pages that follow the table's, as far as the disk has them."""
-        first = table.length // self._cache.page_tokens
-        return list(takewhile(self._files.__contains__, keys[first : first + _PAGES_AT_ONCE]))
+    def _stored(self, keys: Sequence[str]) -> Iterator[str]:
+        return takewhile(self._files.__contains__, keys)
 
     def _cached_prefix(self, task: Task, limit: int) -> PageTable:
-        table = PageTable(task.page_table.partition, counts_as_reuse=False)
+        table = PageTable(task.page_table.partition, counts_as_reuse=False, runs=False)
         self._cache.match_prefix(table, task.tokens, limit)
         return table
 
+    def _reachable(self, keys: Sequence[str], nodes: Sequence[Node]) -> int:
+        """How many pages a hit would have, with what the disk adds to the cached `nodes`."""
+        files, count = self._files, len(nodes) + len(list(self._stored(keys[len(nodes) :])))
+        if (window := self._cache.window) is None:
+            return count
+        pages = zip_longest(keys[:count], (node.window for node in nodes))
+        return window.resumable(page or files.window_key(key) in files for key, page in pages)
+
     def _start_load(self, task: Task, keys: Sequence[str]) -> _PageLoad | None:
-        cache, table = self._cache, self._cached_prefix(task, task.reusable)
+        cache, size = self._cache, self._cache.page_tokens
+        table = self._cached_prefix(task, len(keys) * size)
         cache.match_prefix(task.page_table, task.tokens, task.reusable)
-        stored = self._stored(keys, table)
-        cache.reserve(table, table.length + len(stored) * cache.page_tokens)
-        if not (pages := table.pages[len(table.nodes) :]):
+        first, end = len(table.nodes), self._reachable(keys, table.nodes)
+        pages: dict[str, int] = {}
+        gaps: dict[int, int] = {}
+        if end > first:
+            cache.reserve(table, min(end, first + _PAGES_AT_ONCE) * size)
+            pages = dict(zip(keys[first:], table.pages[first:], strict=False))
+        elif cache.window and end * size > task.computed:
+            cache.release(table)
+            gaps = cache.window.fill_gaps(table := self._cached_prefix(task, end * size))
+            pages = {self._files.window_key(keys[index]): page for index, page in gaps.items()}
+        if not pages:
             cache.release(table)
             return None
-        loaded = self._reader.submit(self._read, stored, pages)
+        loaded = self._reader.submit(self._read, pages, window=bool(gaps))
         loaded.add_done_callback(lambda _: self._wake())
-        return _PageLoad(table, len(pages), loaded)
+        return _PageLoad(table, list(gaps), loaded)
 
-    def _take_in(self, task: Task, load: _PageLoad) -> bool:
-        """Returns whether all the pages were sound."""
-        cache, (pages, elapsed_s) = self._cache, load.loaded.result()
-        cache.publish(load.table, task.tokens, load.table.length + pages * cache.page_tokens)
-        cache.release(load.table)
+    def _take_in(self, task: Task, load: _PageLoad) -> None:
+        """A file that was not sound is gone by now, so the next load stops short of it."""
+        cache, table, (count, elapsed_s) = self._cache, load.table, load.loaded.result()
+        if cache.window and load.window_indices:
+            for index in load.window_indices[:count]:
+                cache.window.publish(table, index, table.nodes[index])
+        else:
+            cache.publish(table, task.tokens, table.length + count * cache.page_tokens)
+        cache.release(table)
         task.prefill_s += elapsed_s
-        return pages == load.pages
 
-    def _read(self, keys: Sequence[str], pages: Sequence[int]) -> tuple[int, float]:
+    def _read(self, pages: Mapping[str, int], window: bool) -> tuple[int, float]:
         began_s, count = perf_counter(), 0
-        for key, page in zip(keys, pages, strict=False):
-            if (content := self._files.read(key)) is None:
+        for key, page in pages.items():
+            if (content := self._files.read(key, window)) is None:
                 break
-            self._backend.import_page(page, content)
+            self._backend.import_page(page, content, window)
             count += 1
         return count, perf_counter() - began_s
 
-    def _write(self, keys: Sequence[str], nodes: Sequence[Node]) -> None:
-        self._touch(keys)
+    def _write(self, writes: Sequence[_PageWrite]) -> None:
+        self._touch(keys := [write.key for write in writes])
         sound = True
         try:
-            for key, node in zip(keys, nodes, strict=True):
-                if key in self._files and (sound or self._files.read(key)):
+            for write in writes:
+                key, node, window = write.key, write.node, write.window
+                if key in self._files and (sound or self._files.read(key, bool(window))):
                     continue
                 sound = False  # Nothing has read the files past a gap, so they are unproven.
                 self.engine_idle.wait(_BUSY_PAUSE_S)
-                page = self._backend.export_page(node.page)
-                # A node leaves the tree before its page is reused: still there, the copy is good.
+                number = window.number if window else node.page
+                page = self._backend.export_page(number, bool(window))
+                # A node leaves the tree, and a window page its node, before the page is reused.
+                # If they are still there, the copy is good.
                 if node.parent is None:
                     break
+                if window and node.window is not window:
+                    continue
                 self._files.write(key, page)
                 self._failing = False
         except OSError as error:

@@ -2,7 +2,8 @@
 
     "FWKV" | version (4 bytes) | fingerprint (16) | key (16) | the page | checksum of all that (16)
 
-Whatever is wrong with a file, it is a miss.
+Whatever is wrong with a file, it is a miss. A window page is a file like any other, under a key of
+its own.
 """
 
 import hashlib
@@ -10,14 +11,16 @@ import os
 import struct
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from time import time_ns
 
 import xxhash
 
 from firstword.errors import FirstwordError
+from firstword.serving.scheduling.step import WindowPool
 
 FORMAT_VERSION = 1
 _DIGEST_BYTES = 16
@@ -26,15 +29,23 @@ _DIGEST_BYTES = 16
 class PageFiles:
     """One thread may write while another reads."""
 
-    def __init__(self, folder: Path, limit_bytes: int, fingerprint: str, page_bytes: int) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        limit_bytes: int,
+        fingerprint: str,
+        page_bytes: int,
+        window: WindowPool | None = None,
+    ) -> None:
+        if window:  # The same model has other layers in its pages when it has only one pool.
+            fingerprint += f" window {window.tokens} {window.page_bytes}"
         self._folder = _private_folder(folder / "pages")
         self._limit_bytes = limit_bytes
         self._fingerprint = hashlib.blake2b(
             fingerprint.encode(), digest_size=_DIGEST_BYTES
         ).digest()
         self._header = b"FWKV" + struct.pack("<I", FORMAT_VERSION) + self._fingerprint
-        self._file_bytes = len(self._header) + _DIGEST_BYTES + page_bytes + _DIGEST_BYTES
-        self.capacity_pages = limit_bytes // self._file_bytes
+        self._page_bytes, self._window_bytes = page_bytes, window.page_bytes if window else 0
         self._lock = threading.Lock()
         self._sizes: OrderedDict[str, int] = OrderedDict()  # The least recently used first.
         self._used_bytes = 0
@@ -50,15 +61,25 @@ class PageFiles:
             keys.append(state.hexdigest())
         return keys
 
+    @staticmethod
+    def window_key(key: str) -> str:
+        """For the window page of the same tokens."""
+        return hashlib.blake2b(f"window {key}".encode(), digest_size=_DIGEST_BYTES).hexdigest()
+
+    def how_many_fit(self, windows: Iterable[bool]) -> int:
+        """Of the first of some pages, given which of them are window pages."""
+        totals = accumulate(map(self._file_bytes, windows))
+        return sum(total <= self._limit_bytes for total in totals)
+
     def __contains__(self, key: str) -> bool:
         return key in self._sizes
 
-    def read(self, key: str) -> memoryview | None:
-        header = self._header + bytes.fromhex(key)
+    def read(self, key: str, window: bool = False) -> memoryview | None:
+        header, file_bytes = self._header + bytes.fromhex(key), self._file_bytes(window)
         with suppress(OSError), self._path(key).open("rb", buffering=0) as file:
-            content = memoryview(file.read(self._file_bytes + 1))
+            content = memoryview(file.read(file_bytes + 1))
             body, checksum = content[:-_DIGEST_BYTES], content[-_DIGEST_BYTES:]
-            whole = len(content) == self._file_bytes and xxhash.xxh3_128_digest(body) == checksum
+            whole = len(content) == file_bytes and xxhash.xxh3_128_digest(body) == checksum
             if whole and body[: len(header)] == header:
                 return body[len(header) :]
         self._forget(key)
@@ -66,8 +87,9 @@ class PageFiles:
 
     def write(self, key: str, page: bytes) -> None:
         """Raises OSError, and then leaves nothing behind."""
-        self._shrink_to(self._limit_bytes - self._file_bytes)
         body = self._header + bytes.fromhex(key) + page
+        file_bytes = len(body) + _DIGEST_BYTES
+        self._shrink_to(self._limit_bytes - file_bytes)
         if not self._folder.exists():  # Somebody has cleared the cache.
             for folder in (self._folder.parent, self._folder):
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -81,7 +103,7 @@ class PageFiles:
             unfinished.replace(self._path(key))
         finally:
             unfinished.unlink(missing_ok=True)
-        self._remember(key, self._file_bytes)
+        self._remember(key, file_bytes)
 
     def touch(self, key: str) -> None:
         with self._lock:
@@ -94,6 +116,10 @@ class PageFiles:
             self._forget(key)
         except OSError:
             pass
+
+    def _file_bytes(self, window: bool) -> int:
+        page_bytes = self._window_bytes if window else self._page_bytes
+        return len(self._header) + _DIGEST_BYTES + page_bytes + _DIGEST_BYTES
 
     def _path(self, key: str) -> Path:
         return self._folder / f"{key}.page"

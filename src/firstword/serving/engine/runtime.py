@@ -84,15 +84,16 @@ class Runtime:
 
     def pin(self, conversation: Conversation) -> int:
         """Keeps the start of a conversation cached for everybody. Returns its length."""
-        processor, stats = self.processor, self.driver.stats
+        processor, pools = self.processor, self.driver.stats.pools
         tokens = processor.tokenize_until_next_words(conversation)
-        if stats.held_share + len(tokens) / stats.cache_tokens > 0.5:
+        if any(pool.held + min(len(tokens), pool.task_limit) > pool.size / 2 for pool in pools):
             raise FirstwordError(
                 "These prompts would pin over half the cache. Raise --cache-memory."
             )
         self.run(Job(prompt=tokens, max_tokens=0, pin=True))
-        unpinned_tokens = round((1 - self.driver.stats.held_share) * stats.cache_tokens)
-        processor.context_tokens = min(processor.context_tokens, unpinned_tokens)
+        for pool in self.driver.stats.pools:
+            if (unpinned_tokens := pool.size - pool.held) < pool.task_limit:
+                processor.context_tokens = min(processor.context_tokens, unpinned_tokens)
         return len(tokens)
 
     def close(self) -> None:

@@ -2,34 +2,34 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from firstword.serving.scheduling.page_table import PageTable
 from firstword.serving.scheduling.prefix_tree import Node, Partition
-from firstword.serving.scheduling.step import PageCopy, Paused
+from firstword.serving.scheduling.step import PageCopy, WindowPool
+from firstword.serving.scheduling.window import WindowCache
 from firstword.settings import Settings
 
 
-@dataclass(eq=False, slots=True)
-class PageTable:
-    """The pages that hold one task's first `length` tokens, and those reserved for more."""
+class PoolUsage(NamedTuple):
+    """In tokens."""
 
-    partition: Partition
-    counts_as_reuse: bool = True  # Whether its cache hits protect the pages from eviction.
-    length: int = 0
-    nodes: list[Node] = field(default_factory=list)
-    pages: list[int] = field(default_factory=list)  # Those of the nodes, then the empty ones.
-    # Its next tokens, partly computed. Their pages hold that work, so it takes no cached ones.
-    paused: Paused | None = None
+    size: int
+    held: int  # By tasks and pinned prompts.
+    filled: int  # The same, with the pages that are only cached.
+    task_limit: int  # The most that a task needs at once, however long it is.
 
 
 class PrefixCache:
     """Pages that were reused are evicted last, while they fill no more than `protected_share`.
 
-    A burst of one-off prompts then churns through the rest.
+    A burst of one-off prompts then churns through the rest. Where sliding layers have a pool of
+    their own, a table takes a page of each pool at once, and a hit must be in both.
     """
 
-    def __init__(self, pages: int, page_tokens: int) -> None:
-        self.protected_share = Settings.protected_share
+    def __init__(self, pages: int, page_tokens: int, window: WindowPool | None = None) -> None:
+        self._protected_share = Settings.protected_share
+        self.window = WindowCache(window, page_tokens) if window else None
         self.pages = pages
         self.page_tokens = page_tokens
         self.root = Node(page=-1)
@@ -48,30 +48,50 @@ class PrefixCache:
         """Free, or cached and held by nobody."""
         return len(self._free) + len(self._probation) + len(self._protected)
 
+    def usage(self) -> list[PoolUsage]:
+        """Of the ordinary pages, then of the window pool if there is one."""
+        pools: list[tuple[PrefixCache | WindowCache, int]] = [(self, self.pages)]
+        if self.window:
+            pools.append((self.window, self.window.reach + 1))
+        size = self.page_tokens
+        return [
+            PoolUsage(
+                size=size * pool.pages,
+                held=size * (pool.pages - pool.available_pages),
+                filled=size * (pool.pages - pool.free_pages),
+                task_limit=size * task_pages,
+            )
+            for pool, task_pages in pools
+        ]
+
+    def protect(self, share: float) -> None:
+        self._protected_share = share
+        if self.window:
+            self.window.protected_share = share
+
     def match_prefix(self, table: PageTable, tokens: Sequence[int], limit: int) -> None:
         """Extends the table over the cached full pages of `tokens[:limit]`. Allocates nothing."""
         if table.paused:
             return
-        size, parent = self.page_tokens, self._last_full(table)
-        for start in range(table.length - table.length % size, limit - size + 1, size):
-            node = parent.child_starting_with(tuple(tokens[start : start + size]), table.partition)
-            if node is None:
-                return
-            if len(table.pages) * size > start:
-                self._trim_to_full_pages(table)
+        first, window = table.length // self.page_tokens, self._window_of(table)
+        nodes = self._path(self._last_full(table), first, tokens, limit, table.partition)
+        if window:  # The table has the window before its own end.
+            del nodes[window.resumable(node.window for node in nodes) :]
+        if not nodes:
+            return
+        if len(table.pages) > first:
+            self._trim_to_full_pages(table)
+        for node in nodes:
             self._hold(table, node)
             node.reused |= table.counts_as_reuse
-            parent = node
+        if window:
+            window.match(table)
 
     def cached_length(self, tokens: Sequence[int], partition: Partition) -> int:
-        """How many of the tokens are in full pages. Looking neither holds nor refreshes them."""
-        size, node = self.page_tokens, self.root
-        for start in range(0, len(tokens) - size + 1, size):
-            child = node.child_starting_with(tuple(tokens[start : start + size]), partition)
-            if child is None:
-                return start
-            node = child
-        return len(tokens) - len(tokens) % size
+        """How many of the tokens a hit has in full pages. It neither holds nor refreshes them."""
+        nodes = self._path(self.root, 0, tokens, len(tokens), partition)
+        count = self.window.resumable(node.window for node in nodes) if self.window else len(nodes)
+        return count * self.page_tokens
 
     def copy_on_write(self, table: PageTable, tokens: Sequence[int], limit: int) -> None:
         """After `match_prefix`, extends the match into a partial page: it takes or copies that."""
@@ -80,35 +100,46 @@ class PrefixCache:
         start = table.length - table.length % self.page_tokens
         parent = self._last_full(table)
         wanted = tuple(tokens[start : min(limit, start + self.page_tokens)])
-        source, shared = parent.closest_child(wanted, table.partition)
+        window = self._window_of(table)
+        source, shared = parent.closest_child(wanted, table.partition, windowed=bool(window))
         if start + shared <= table.length:
             return
         self._trim_to_full_pages(table)
         if shared == len(source.tokens) and not source.holders:
             self._hold(table, source)
-        elif self.available_pages:
+            if window:
+                window.match(table)
+        elif self._reservable_pages(table):
             # Should this evict the source itself, its bytes are still there to be copied.
+            if window and (original := source.window):
+                self._copies.append(PageCopy(original.number, window.reserve(table), window=True))
             copy = Node(self._allocate(), wanted[:shared], table.partition)
             self._copies.append(PageCopy(source.page, copy.page))
             parent.attach(copy)
             self._hold(table, copy)
+            if window:
+                window.publish(table, len(table.nodes) - 1, copy)
 
     def take_copies(self) -> list[PageCopy]:
         copies, self._copies = self._copies, []
         return copies
 
-    def missing_pages(self, table: PageTable, length: int) -> int:
-        return -(-length // self.page_tokens) - len(table.pages)
+    def fits(self, table: PageTable, length: int) -> bool:
+        """Whether `reserve` would find pages for all of `length` tokens."""
+        return self._missing_pages(table, length) <= self._reservable_pages(table)
 
     def reserve(self, table: PageTable, length: int) -> int:
         """Allocates pages for up to `length` tokens. Returns how many tokens now have one."""
-        for _ in range(min(self.missing_pages(table, length), self.available_pages)):
+        window = self._window_of(table)
+        for _ in range(min(self._missing_pages(table, length), self._reservable_pages(table))):
             table.pages.append(self._allocate())
+            if window:
+                window.reserve(table)
         return min(length, len(table.pages) * self.page_tokens)
 
     def publish(self, table: PageTable, tokens: Sequence[int], length: int) -> None:
         """Records that the table's pages now hold `tokens[:length]`, for anybody to reuse."""
-        size = self.page_tokens
+        size, window = self.page_tokens, self._window_of(table)
         while table.length < length:
             index, parent = table.length // size, self._last_full(table)
             content = tuple(tokens[index * size : min(length, (index + 1) * size)])
@@ -122,15 +153,47 @@ class PrefixCache:
                 node = Node(table.pages[index], content, table.partition)
                 parent.attach(node)
             self._hold(table, node)
+            if window:
+                # A hit but for its window, so it earns the same protection.
+                node.reused |= node is duplicate and table.counts_as_reuse
+                window.publish(table, index, node)
+        if window:
+            window.slide(table)
         if table.paused and length >= table.paused.end:
             table.paused = None
 
     def release(self, table: PageTable) -> None:
         """Leaves its tokens cached. Leaves go before their parents, so they are evicted first."""
+        if self.window:
+            self.window.keep_end(table)
         self._trim_to_full_pages(table)
+        if self.window:
+            self.window.release(table)
         for node in reversed(table.nodes):
             self._let_go(node)
         table.length, table.nodes, table.pages, table.paused = 0, [], [], None
+
+    def _window_of(self, table: PageTable) -> WindowCache | None:
+        return self.window if table.runs else None
+
+    def _missing_pages(self, table: PageTable, length: int) -> int:
+        return -(-length // self.page_tokens) - len(table.pages)
+
+    def _reservable_pages(self, table: PageTable) -> int:
+        window = self._window_of(table)
+        return min(self.available_pages, window.available_pages) if window else self.available_pages
+
+    def _path(
+        self, parent: Node, first: int, tokens: Sequence[int], limit: int, partition: Partition
+    ) -> list[Node]:
+        """The nodes below `parent` that spell `tokens[:limit]`, from its page `first` on."""
+        size, nodes = self.page_tokens, []
+        for start in range(first * size, limit - size + 1, size):
+            node = parent.child_starting_with(tuple(tokens[start : start + size]), partition)
+            if node is None:
+                break
+            nodes.append(parent := node)
+        return nodes
 
     def _last_full(self, table: PageTable) -> Node:
         full = table.length // self.page_tokens
@@ -159,19 +222,24 @@ class PrefixCache:
             parent, tail = self._last_full(table), table.nodes.pop()
             table.length -= len(tail.tokens)
             tail.detach()
-            if parent.child_starting_with(tail.tokens, table.partition) is None:
+            sibling = parent.child_starting_with(tail.tokens, table.partition)
+            if sibling and (not self.window or self.window.merge(table, tail, sibling)):
+                self._free.append(tail.page)  # The sibling holds all that it does.
+            else:
                 parent.attach(tail)
                 self._let_go(tail)
-            else:  # A sibling holds all that it does.
-                self._free.append(tail.page)
         del table.pages[len(table.nodes) :]
+        if self.window:
+            self.window.trim(table)
 
     def _allocate(self) -> int:
         if self._free:
             return self._free.pop()
-        crowded = len(self._protected) > self.protected_share * self.pages
+        crowded = len(self._protected) > self._protected_share * self.pages
         oldest = next(iter(self._protected if crowded or not self._probation else self._probation))
         victim = oldest.any_leaf()
         del self._idle(victim)[victim]
         victim.detach()
+        if self.window:
+            self.window.drop(victim)
         return victim.page

@@ -83,8 +83,7 @@ class Planner:
         long_s, start = self._lineup.long_s, task.computed
         most = max(ordinary, self._cost.tokens_within(long_s, self._shape, start, self._max_tokens))
         count = math.ceil(wanted / math.ceil(wanted / most))  # Even steps leave no short last one.
-        missing = self._cache.missing_pages(task.page_table, start + count)
-        return count if missing <= self._cache.available_pages else 0
+        return count if self._cache.fits(task.page_table, start + count) else 0
 
     def _unstick(self, oldest: Task) -> None:
         """If the line is stuck for want of pages, it is the oldest task that will free some."""
@@ -160,7 +159,7 @@ class Planner:
     def _find_pages(self, task: Task, count: int, place: int) -> int:
         cache, end = self._cache, task.computed + count
         victims = self._victims(task, place)
-        while cache.missing_pages(task.page_table, end) > cache.available_pages:
+        while not cache.fits(task.page_table, end):
             if (victim := next(victims, None)) is None:
                 break
             if dropped := self.segments.pop(victim, None):
@@ -182,6 +181,9 @@ class Planner:
             behind = [
                 v for v in behind if v not in self.segments and (place >= 0 or not v.generated)
             ]
+            if self._cache.window and place >= 0:
+                # With its window it would lose its whole prefix, and redo it only to stick again.
+                behind = [v for v in behind if v is not self._short_of_pages]
             ahead = [v for v in ahead if lineup.standings.get(v, own) > own]
             ahead.sort(key=lineup.standings.__getitem__, reverse=True)
         for victim in chain(behind, ahead):

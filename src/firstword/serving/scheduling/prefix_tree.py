@@ -14,6 +14,16 @@ _tokens = attrgetter("tokens")
 
 
 @dataclass(eq=False, slots=True)
+class WindowPage:
+    """A page of the window pool, from when it is allocated until it is free again."""
+
+    number: int
+    holders: int = 1
+    node: Node | None = None  # Whose tokens it holds. None while it is only reserved.
+    kept: bool = False  # A later prompt is likely to resume from a window that includes it.
+
+
+@dataclass(eq=False, slots=True)
 class Node:
     """A full page never changes. A partial one is a leaf, and only its one holder adds to it."""
 
@@ -23,8 +33,13 @@ class Node:
     parent: Node | None = None  # None for the root, and once its page has been taken back.
     holders: int = 0
     reused: bool = False
+    window: WindowPage | None = None  # The same tokens in the sliding layers, unless evicted.
     # Sorted by tokens, so the closest match to anything is next to where it would be inserted.
     children: dict[Partition, list[Node]] = field(default_factory=dict)
+
+    @property
+    def forks(self) -> bool:
+        return sum(map(len, self.children.values())) > 1
 
     def attach(self, child: Node) -> None:
         child.parent = self
@@ -46,11 +61,15 @@ class Node:
                     return children[index]
         return None
 
-    def closest_child(self, tokens: tuple[int, ...], partition: Partition) -> tuple[Node, int]:
+    def closest_child(
+        self, tokens: tuple[int, ...], partition: Partition, windowed: bool
+    ) -> tuple[Node, int]:
         """The child that shares the most leading tokens, and how many: none if it gives itself."""
         best = (self, 0)
         for readable in (SHARED, partition):
             children = self.children.get(readable, [])
+            if windowed:
+                children = [child for child in children if child.window]
             index = bisect_left(children, tokens, key=_tokens)
             for child in children[max(0, index - 1) : index + 1]:
                 if (shared := common_prefix_length(child.tokens, tokens)) > best[1]:

@@ -66,7 +66,7 @@ class Scheduler:
         """Takes effect from the next step. Tasks under way go on undisturbed."""
         self.settings, self.policy = settings, policy_for(settings)
         self._targets = Targets(settings.ttft_s, settings.tpot_s)
-        self.cache.protected_share = settings.protected_share
+        self.cache.protect(settings.protected_share)
 
     def add(self, requests: Sequence[Request], now_s: float) -> list[Task]:
         """Admits all of them, or raises Overloaded if the first would wait too long for others."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from enum import StrEnum
 
-from firstword.serving.scheduling.cache import PageTable
+from firstword.serving.scheduling.page_table import PageTable
 from firstword.serving.scheduling.prefix_tree import SHARED
 from firstword.serving.scheduling.request import Purpose, Request
 from firstword.serving.scheduling.step import Draw, Paused, Segment
@@ -35,6 +35,7 @@ class Task:
         self.page_table = PageTable(
             SHARED if request.purpose is Purpose.PIN else request.partition,
             counts_as_reuse=not self.background,
+            prompt_length=len(prompt),
         )
         # The first position whose token is still to be drawn or scored.
         self.next_draw = 1 if request.purpose is Purpose.SCORE else len(self.tokens)
@@ -117,8 +118,11 @@ class Task:
             drafts = drafts[: len(masks) - 1]
             for index, mask in enumerate(masks):
                 draws.append(self.draw(drafts[:index], mask))
-        tokens, pages = [*self.tokens[start:end], *drafts], self.page_table.pages.copy()
-        return Segment(self.id, start, tokens, pages, draws, len(drafts), self.page_table.paused)
+        tokens, table = [*self.tokens[start:end], *drafts], self.page_table
+        pages, window_pages = table.pages.copy(), table.window_pages() if table.window else ()
+        return Segment(
+            self.id, start, tokens, pages, draws, len(drafts), table.paused, window_pages
+        )
 
     def draw(self, drafts: Sequence[int], mask: bytes | None) -> Draw:
         """For the token that comes after those known and `drafts`."""

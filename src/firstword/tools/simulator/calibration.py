@@ -61,6 +61,7 @@ class Calibrator:
                 context_tokens=context_tokens,
                 step_tokens=runtime.driver.stats.settings.step_tokens,
                 pausable_layers=backend.pausable_layers,
+                window=backend.window,
             )
 
     def _add_host(self, speed: Speed, settings: Settings) -> Speed:

@@ -133,7 +133,10 @@ class SimulatedReplica:
             return 0
         if self.core.prefetches or any(task.remaining > 1 for task in tasks):
             return 0
-        pages_each = cache.available_pages // len(tasks) - 1
+        pages = cache.available_pages
+        if cache.window:  # A run reserves all its pages first, where real steps would recycle them.
+            pages = min(pages, cache.window.spare_pages)
+        pages_each = pages // len(tasks) - 1
         before_last = min(task.request.max_tokens - task.generated for task in tasks) - 1
         return min(before_last, pages_each * cache.page_tokens)
 
@@ -190,7 +193,7 @@ def simulated_core(speed: Speed, settings: Settings, seed: int) -> EngineCore:
     drafter = ChanceDrafter(speed.guessing, random.Random(f"drafts {seed}"))
     return EngineCore(
         settings.with_step_tokens(speed.step_tokens),
-        PrefixCache(speed.pages, speed.page_tokens),
+        PrefixCache(speed.pages, speed.page_tokens, speed.window),
         speed.steps.estimate(),
         [drafter] if speed.guessing.accepted_share else [],
         speed.pausable_layers,

@@ -7,6 +7,7 @@ from typing import Self
 
 from firstword.records.record import RequestRecord
 from firstword.serving.scheduling.cost import CostModel, StepShape
+from firstword.serving.scheduling.step import WindowPool
 from firstword.settings import CPU_STEP_TOKENS
 
 STEP_SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 2048)
@@ -102,5 +103,6 @@ class Speed:
     context_tokens: int
     step_tokens: int = CPU_STEP_TOKENS  # Where the settings leave that open.
     pausable_layers: int = field(default=0, repr=False)  # What is stored is keyed by the repr.
+    window: WindowPool | None = field(default=None, repr=False)
     host: Host = field(default_factory=Host)
     guessing: DraftProfile = field(default_factory=DraftProfile)  # The name is a stored key.

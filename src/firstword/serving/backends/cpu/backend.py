@@ -36,6 +36,7 @@ class CpuBackend:
         self.pages = pages
         self.pausable_layers = len(architecture.layers)
         self.page_tokens = _native.PAGE_TOKENS
+        self.window = None
         self.page_bytes = page_bytes(architecture, kv_precision)
         self.description = f"{precision}, {kv_precision} KV, {kernels} kernels, {threads} threads"
         described = json.dumps(asdict(architecture), default=sorted)  # A set has no fixed order.
@@ -89,10 +90,10 @@ class CpuBackend:
     def set_interrupt(self, interrupt: bool) -> None:
         self._interrupt.set(interrupt)
 
-    def export_page(self, page: int) -> bytes:
+    def export_page(self, page: int, window: bool = False) -> bytes:
         return bytes(self._kv[page].data)
 
-    def import_page(self, page: int, content: bytes | memoryview) -> None:
+    def import_page(self, page: int, content: bytes | memoryview, window: bool = False) -> None:
         self._kv[page] = np.frombuffer(content, np.uint8)
 
 

@@ -36,6 +36,7 @@ class TorchBackend:
         self.pages = transformer.pool.layers.shape[1]
         self.page_tokens = PAGE_TOKENS
         self.pausable_layers = 0
+        self.window = None
         self.page_bytes = page_bytes(transformer.model, transformer.dtype)
         self.description, self.fingerprint = description, fingerprint
         self._transformer, self._buckets, self._limits = transformer, buckets, limits
@@ -68,11 +69,11 @@ class TorchBackend:
     def set_interrupt(self, interrupt: bool) -> None:
         self._interrupt = interrupt
 
-    def export_page(self, page: int) -> bytes:
+    def export_page(self, page: int, window: bool = False) -> bytes:
         with self._lock, working_on(self._device), self._side_stream():
             return self._pool.read(page)
 
-    def import_page(self, page: int, content: bytes | memoryview) -> None:
+    def import_page(self, page: int, content: bytes | memoryview, window: bool = False) -> None:
         with self._lock, working_on(self._device), self._side_stream():
             self._pool.write(page, content)
 
