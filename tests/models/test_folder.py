@@ -116,7 +116,15 @@ def test_files_saved_by_a_windows_editor_read_like_clean_ones(folder):
         ({"architectures": ["Own"], "auto_map": {"AutoModel": "own.Own"}}, "model's own code"),
         ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "'awq'"),
         ({"quantization_config": {"quant_method": "gptq"}}, "'gptq'"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "'fp8'"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "'mxfp4'"),
+        ({"quantization_config": {"quant_method": "fp8", "expert_dtype": "fp4"}}, "'fp4'"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [0, 1]}}, "[0, 1]"),
+        ({"model_type": "qwen3_next", "linear_conv_kernel_dim": 4}, "needs linear attention"),
+        ({"model_type": "x", "text_config": {"layer_types": ["mamba"]}}, "needs state-space"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "x"}}, "text_config.model_type"),
+        ({"is_causal": False}, "not a text generator"),
+        ({"num_local_experts": 8}, "num_local_experts is 8"),
+        ({"per_layer_config": {"0": {"head_dim": 32}}}, "per_layer_config is"),
         ({"quantization": {"group_size": 64, "bits": 4}}, "quantized that way"),
         ({"rope_scaling": {"type": "spiral"}}, "'spiral', which is not supported"),
         ({"rope_scaling": {"type": "linear"}}, "lacks rope_scaling.factor"),
@@ -144,10 +152,40 @@ def test_a_config_that_cannot_be_run_is_refused_by_name(folder, changes, named):
     assert named in refusal(folder)
 
 
+@pytest.mark.parametrize(
+    ("name", "changes", "named"),
+    [
+        ("qwen3", {"num_attention_heads": 129, "num_key_value_heads": 1}, "groups of 128"),
+        ("qwen3-moe", {"num_experts": 1025}, "num_experts is 1025"),
+        ("qwen3-moe", {"num_experts": 1024, "num_experts_per_tok": 65}, "from 1 to 64"),
+        ("qwen3-moe", {"num_experts_per_tok": 11}, "from 1 to 10"),
+        ("qwen3-moe", {"moe_intermediate_size": 2**21}, "moe_intermediate_size"),
+        ("glm-4.7-flash", {"kv_lora_rank": 513}, "kv_lora_rank is 513"),
+        ("glm-4.7-flash", {"num_attention_heads": 129}, "from 1 to 128"),
+        ("glm-4.7-flash", {"qk_rope_head_dim": 63}, "63 dimensions"),
+        ("deepseek-v3", {"n_group": 5}, "must split 12 experts evenly"),
+        ("deepseek-v3", {"n_group": 12}, "by two or more"),
+        ("deepseek-v3", {"n_group": 6, "topk_group": 1}, "fewer than 3 experts"),
+        ("deepseek-v3", {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
+        ("deepseek-v3", {"moe_layer_freq": 2}, "moe_layer_freq is 2"),
+        ("gemma-4-e2b", {"num_kv_shared_layers": 5}, "layer 1 has none like it"),
+        ("gemma-4-e2b", {"per_layer_config": {"5": {"head_dim": 32}}}, "layer 5 has none like it"),
+        ("gemma-4-e2b", {"per_layer_config": {"1": {"sliding_window": 3}}}, "may only set"),
+        ("gemma-4-e2b", {"vocab_size_per_layer_input": 300}, "the same as vocab_size"),
+        ("gemma-4-moe", {"use_bidirectional_attention": "all"}, "not a text generator"),
+        ("granite", {"residual_multiplier": 1e-30}, "residual_multiplier"),
+        ("smollm3", {"no_rope_layers": [1]}, "there are 4 layers"),
+    ],
+)
+def test_what_the_blocks_or_the_kernels_cannot_do_is_refused(name, changes, named):
+    with pytest.raises(FirstwordError, match=named):
+        describe(CONFIGS[name] | changes)
+
+
 @pytest.mark.parametrize("name", CONFIGS)
 def test_no_value_in_a_config_gets_past_the_checks_to_raise_something_else(name):
     config = CONFIGS[name]
-    scaling = config.get("rope_scaling", {})
+    scaling = config.get("rope_scaling") or {}
     for odd in (None, True, 0, -1, 1, 1e-300, 0.5, 1e30, 10**400, "x", [], [[]], {"x": 1}):
         variants = [config | {key: odd} for key in [*config, "text_config", "rope_parameters"]]
         variants += [config | {"rope_scaling": scaling | {key: odd}} for key in scaling]

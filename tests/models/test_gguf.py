@@ -1,5 +1,6 @@
 import random
 import struct
+from dataclasses import astuple, replace
 
 import gguf
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from gguf import GGMLQuantizationType, GGUFValueType
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import AddedToken
 
 import firstword
 from firstword.errors import FirstwordError
@@ -18,8 +20,16 @@ from firstword.settings import Settings
 from firstword.units import format_size
 from tests.models.refusals import open_model, refusal
 from tests.models.toy_gguf import write_gguf
-from tests.models.toy_models import TOLERANCES, our_logits, their_logits, worst_error
-from tests.models.toy_tokenizers import END, END_OF_TURN, KINDS, TEMPLATE
+from tests.models.toy_models import (
+    TOLERANCES,
+    all_weights,
+    assert_same_weights,
+    our_logits,
+    save,
+    their_logits,
+    worst_error,
+)
+from tests.models.toy_tokenizers import END, END_OF_TURN, KINDS, TEMPLATE, byte_level
 
 
 @pytest.fixture
@@ -35,6 +45,31 @@ def test_logits_are_those_of_the_model_that_was_converted(toy, tmp_path, name):
     model, _ = toy(name)
     checkpoint = load_checkpoint(str(write_gguf(model, tmp_path / "model.gguf")))
     assert worst_error(our_logits(checkpoint, "f32"), their_logits(model)) < TOLERANCES["f32"]
+
+
+def facts(model):
+    def flat(value):
+        return [x for item in value for x in flat(item)] if isinstance(value, tuple) else [value]
+
+    return flat(astuple(replace(load_checkpoint(str(model)).architecture, family="")))
+
+
+@pytest.mark.parametrize(
+    ("name", "fused"),
+    [
+        *((name, False) for name in ("smollm3", "granite", "granite-moe", "ministral-3")),
+        *((name, False) for name in ("qwen3-moe", "mixtral", "gpt-oss", "gemma-4-e2b")),
+        *((name, False) for name in ("deepseek-v3", "glm-4.7-flash")),
+        *((name, True) for name in ("deepseek-v3", "gemma-4-moe")),
+    ],
+)
+def test_a_file_has_the_architecture_and_the_weights_of_its_folder(toy, tmp_path, name, fused):
+    model, folder = toy(name)
+    path = write_gguf(model, tmp_path / "model.gguf", fused=fused)
+    # A file's numbers are float32.
+    close = [pytest.approx(x, rel=1e-6) if isinstance(x, float) else x for x in facts(folder)]
+    assert facts(path) == close
+    assert_same_weights(path, folder, batch_rows=100)
 
 
 @pytest.mark.parametrize("quantization", ["F16", "BF16", "Q8_0", "Q4_0", "Q5_1"])
@@ -53,10 +88,19 @@ def test_llamas_rows_come_back_in_order_from_any_range(toy, llama):
         np.testing.assert_array_equal(weights.read("layers.0.query", 37, 131), queries[37:131])
 
 
-@pytest.mark.parametrize("kind", ["byte-level", "llama-2", "gemma"])
-def test_the_tokenizer_is_the_one_that_was_converted(llama, kind):
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("llama-2", "byte-level"),
+        ("llama-2", "llama-2"),
+        ("llama-2", "gemma"),
+        ("gemma-4-moe", "gemma"),
+    ],
+)
+def test_the_tokenizer_is_the_one_that_was_converted(toy, tmp_path, name, kind):
     original = KINDS[kind]()
-    rebuilt = load_checkpoint(str(llama(tokenizer=original))).tokenizer
+    path = write_gguf(toy(name)[0], tmp_path / "model.gguf", tokenizer=original)
+    rebuilt = load_checkpoint(str(path)).tokenizer
     words = st.sampled_from(
         ["the", "The first", " ", "  ", "\n", "<|end|>", "isn't", "other", "20"]
     )
@@ -70,7 +114,11 @@ def test_the_tokenizer_is_the_one_that_was_converted(llama, kind):
 
 def test_metadata_is_what_the_library_reads_on_its_own(llama):
     path = llama(tokenizer=KINDS["llama-2"]())
-    theirs = {name: field.contents() for name, field in gguf.GGUFReader(path).fields.items()}
+    theirs = {
+        name: field.contents()
+        for name, field in gguf.GGUFReader(path).fields.items()
+        if not name.startswith("GGUF.")
+    }
     assert read_contents([path]).metadata.values == theirs
 
 
@@ -85,6 +133,32 @@ def test_the_template_the_end_tokens_and_the_defaults_come_from_the_file(llama):
     assert checkpoint.named_tokens == {"bos_token": "<s>", "eos_token": "</s>"}
     assert checkpoint.end_tokens == {END, 3, END_OF_TURN}
     assert checkpoint.defaults == GenerationDefaults(temperature=0.5, top_k=20)
+
+
+def test_harmony_ends_on_a_call_or_a_return_and_not_on_the_end_of_a_channel(toy, tmp_path):
+    model, tokenizer = toy("gpt-oss")[0], byte_level()
+    tokenizer.add_special_tokens(["<|call|>", "<|return|>"])
+    folder = save(model, tmp_path / "folder")
+    tokenizer.save(str(folder / "tokenizer.json"))
+    for path in (folder, write_gguf(model, tmp_path / "model.gguf", tokenizer=tokenizer)):
+        ends = {tokenizer.id_to_token(token) for token in load_checkpoint(str(path)).end_tokens}
+        assert ends == {"</s>", "<|call|>", "<|return|>"}
+
+
+def test_gemma_ends_on_a_turn_and_not_on_html(llama):
+    tokenizer = byte_level()
+    tokenizer.add_tokens([AddedToken("</s>", special=False), "<turn|>", "<|tool_response>"])
+    path = llama(tokenizer=tokenizer, amend=lambda writer: writer.add_eos_token_id(END_OF_TURN))
+    ends = {tokenizer.id_to_token(token) for token in load_checkpoint(str(path)).end_tokens}
+    assert ends == {"<|end|>", "<turn|>", "<|tool_response>"}
+
+
+def test_deepseeks_words_are_cut_by_its_own_rule(llama):
+    path = llama(amend=lambda writer: writer.add_tokenizer_pre("deepseek-v3"))
+    text = "It's 12345\u4e2d\u6587ok (x)!\n"
+    cuts = load_checkpoint(str(path)).tokenizer.pre_tokenizer.pre_tokenize_str(text)
+    words = ["It", "'s", " ", "123", "45", "\u4e2d\u6587", "ok", " (", "x", ")!\n"]
+    assert [text[start:stop] for _, (start, stop) in cuts] == words
 
 
 def test_an_engine_answers_from_a_file_as_from_its_folder_whatever_its_name(toy, llama, tmp_path):
@@ -121,7 +195,8 @@ def test_a_split_model_is_found_from_any_part_and_needs_them_all(toy, llama, tmp
     [
         ("general.architecture", "mamba", "STRING", "'mamba', which is not supported"),
         ("general.type", "adapter", "STRING", "not a whole model"),
-        ("llama.expert_count", 8, "UINT32", "llama.expert_count is 8"),
+        ("llama.expert_count", 8, "UINT32", "lacks llama.expert_used_count"),
+        ("llama.final_logit_softcapping", 30.0, "FLOAT32", "final_logit_softcapping is 30.0"),
         ("llama.block_count", 2**30, "UINT32", "from 1 to 1024"),
         ("llama.embedding_length", "wide", "STRING", "llama.embedding_length is 'wide'"),
         ("llama.embedding_length", 128, "UINT32", "has the shape"),
@@ -135,6 +210,24 @@ def test_a_split_model_is_found_from_any_part_and_needs_them_all(toy, llama, tmp
 def test_what_cannot_be_run_is_refused_by_name(llama, key, value, kind, named):
     path = llama(amend=lambda writer: writer.add_key_value(key, value, GGUFValueType[kind]))
     assert named in refusal(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value", "named"),
+    [
+        ("deepseek-v3", "expert_gating_func", 1, "DeepSeek-V2's softmax routing"),
+        ("deepseek-v3", "attention.temperature_scale", 0.1, "temperature_scale is 0.1"),
+        ("granite", "rope.scaling.finetuned", False, "Granite without RoPE"),
+        ("gemma-4-moe", "attention.head_count_kv", [2, 1, 1], "must be a list of 2"),
+        ("gemma-4-moe", "attention.key_length", 640, "rope_freqs"),
+        ("mixtral", "expert_used_count", 5, "from 1 to 4"),
+    ],
+)
+def test_a_familys_option_that_cannot_be_run_is_refused(toy, tmp_path, name, key, value, named):
+    def amend(writer):
+        writer.add_key_value(f"{writer.arch}.{key}", value, GGUFValueType.get_type(value))
+
+    assert named in refusal(write_gguf(toy(name)[0], tmp_path / "model.gguf", amend=amend))
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 3, 30, 2000, 20_000, -100])
@@ -165,3 +258,12 @@ def test_damage_anywhere_in_the_header_is_harmless_or_refused(llama):
         except FirstwordError:
             refused += 1
     assert refused > 30
+
+
+def test_mxfp4_in_gguf_is_read_as_the_library_reads_it(toy, tmp_path):
+    kind = gguf.GGMLQuantizationType.MXFP4
+    path = write_gguf(toy("gpt-oss")[0], tmp_path / "model.gguf", quantization=kind)
+    (stored,) = (t for t in gguf.GGUFReader(path).tensors if t.name == "blk.1.ffn_up_exps.weight")
+    assert stored.tensor_type == kind
+    ours = all_weights(load_checkpoint(str(path)), batch_rows=37)["layers.1.expert_up"]
+    np.testing.assert_array_equal(ours, gguf.dequantize(stored.data, kind).reshape(ours.shape))

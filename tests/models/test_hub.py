@@ -6,11 +6,14 @@ import os
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import constants
 
+from firstword.errors import FirstwordError
+from firstword.serving.models.gguf.choice import pick_gguf
 from firstword.serving.models.loading import load_checkpoint
 from tests.models.refusals import open_model, refusal
 from tests.models.toy_gguf import write_gguf
@@ -24,22 +27,32 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder = folder
+        self.commit = COMMIT
         self.requests = 0
+        self.sends_ranges = True
+        self.range_bytes = 0
         self.downloads = []
         self.refused = {}  # The hub's error code, by file.
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, name = self.server, self.path.rpartition("/")[2]
+        hub, name = self.server, self.path.removeprefix(f"/{NAME}/resolve/").partition("/")[2]
         hub.requests += 1
         if self.path == f"/api/models/{NAME}/revision/main":
-            files = [{"rfilename": path.name} for path in hub.folder.iterdir()]
-            self.answer(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": files}).encode())
+            paths = [path for path in hub.folder.rglob("*") if path.is_file()]
+            files = [{"rfilename": str(path.relative_to(hub.folder))} for path in paths]
+            self.answer(
+                200, json.dumps({"id": NAME, "sha": hub.commit, "siblings": files}).encode()
+            )
         elif not self.path.startswith(f"/{NAME}/resolve/"):
             self.answer(404, b"", "RepoNotFound")
         elif name in hub.refused:
             self.answer(403, b"", hub.refused[name])
+        elif hub.sends_ranges and "Range" in self.headers:
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            hub.range_bytes += last + 1 - first
+            self.answer(206, (hub.folder / name).read_bytes()[first : last + 1])
         else:
             hub.downloads += [name] * (self.command == "GET")
             self.answer(200, (hub.folder / name).read_bytes())
@@ -51,10 +64,11 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Length", len(body))
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.server.commit)
         self.send_header("X-Error-Code", error_code)
         self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
+        with suppress(ConnectionError):  # A client that asked for a range hangs up on the whole.
+            self.wfile.write(body * (self.command == "GET"))
 
     def log_message(self, *_):
         pass
@@ -134,6 +148,12 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
     assert hub.downloads == ["config.json"]
 
 
+def test_a_tokenizer_that_cannot_be_read_is_refused_before_the_weights_are_downloaded(hub):
+    (hub.folder / "tokenizer.json").write_text("{}")
+    assert "tokenizer.json" in refusal(NAME)
+    assert not set(shards(hub)) & set(hub.downloads)
+
+
 def test_pickled_weights_are_not_downloaded(hub):
     (hub.folder / "model.safetensors.index.json").rename(hub.folder / "pytorch_model.bin")
     assert "pickle" in refusal(NAME)
@@ -159,9 +179,94 @@ def test_a_gguf_file_is_named_after_a_colon_and_brings_its_other_parts(hub, toy)
     write_gguf(toy("llama-2")[0], hub.folder / "toy.gguf", split_max_tensors=20)
     parts = ["toy-00001-of-00002.gguf", "toy-00002-of-00002.gguf"]
     assert f"as in {NAME}:{parts[0]}" in refusal(NAME)
-    assert parts[1] in refusal(f"{NAME}:Q4_K_M")
+    assert f"It has {parts[0]}." in refusal(f"{NAME}:Q4_K_M")
     open_model(f"{NAME}:{parts[0]}")
     assert hub.downloads == parts
     requests = hub.requests
     open_model(f"{NAME}:{parts[0]}")
     assert hub.requests == requests
+
+
+GGUFS = [
+    "m-Q4_K_M.gguf",
+    "m-Q4_K.gguf",
+    "m-Q4_0_4_4.gguf",
+    "m.q5_k_m.gguf",
+    "m-BF16.gguf",
+    "mmproj-F16.gguf",
+    "m-mmproj-BF16.gguf",
+    "m-Q2_K.gguf",
+    "m-UD-Q2_K.gguf",
+    "Q8_0/m-00001-of-00002.gguf",
+    "Q8_0/m-00002-of-00002.gguf",
+    "Q6_K.md",
+]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "picked"),
+    [
+        ("q4_k_m", GGUFS[:1]),
+        ("Q4_K", ["m-Q4_K.gguf"]),
+        ("Q5_K_M", ["m.q5_k_m.gguf"]),
+        ("bf16", ["m-BF16.gguf"]),
+        ("ud-q2_k", ["m-UD-Q2_K.gguf"]),
+        ("M-q2_k.gguf", ["m-Q2_K.gguf"]),
+        ("Q8_0", GGUFS[-3:-1]),
+        ("m-00002-of-00002.gguf", GGUFS[-3:-1]),
+        *((wanted, []) for wanted in ("F16", "Q4_0", "Q6_K", "Q4", ".*")),
+    ],
+)
+def test_a_quantization_picks_its_own_file_and_no_other(wanted, picked):
+    assert pick_gguf(NAME, GGUFS, wanted) == picked
+
+
+def test_a_quantization_that_two_files_have_is_refused_with_both():
+    with pytest.raises(FirstwordError, match=r"m-Q2_K\.gguf, m-UD-Q2_K\.gguf\. Name one"):
+        pick_gguf(NAME, GGUFS, "Q2_K")
+
+
+def test_a_quantization_is_found_offline_even_after_the_repository_moved_on(hub, toy, monkeypatch):
+    (hub.folder / "Q8_0").mkdir()
+    write_gguf(toy("llama-3")[0], hub.folder / "Q8_0" / "toy.gguf", split_max_tensors=15)
+    write_gguf(toy("llama-2")[0], hub.folder / "toy-F16.gguf")
+    paths = load_checkpoint(f"{NAME}:q8_0").weights.paths
+    assert hub.downloads == [f"Q8_0/toy-0000{part}-of-00002.gguf" for part in (1, 2)]
+    hub.commit = "1" * 40
+    open_model(f"{NAME}:F16")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert load_checkpoint(f"{NAME}:Q8_0").weights.paths == paths
+    assert "HF_HUB_OFFLINE is set" in refusal(f"{NAME}:Q4_K_M")
+
+
+def make_mamba(writer):
+    writer.add_string("general.architecture", "mamba")
+    writer.add_uint32("mamba.ssm.state_size", 16)
+
+
+@pytest.mark.parametrize(
+    ("amend", "named"),
+    [
+        (make_mamba, "it needs state-space (Mamba) layers"),
+        (lambda writer: writer.add_tokenizer_pre("chameleon"), "'chameleon', which is not"),
+        (lambda writer: writer.add_block_count(3), "lack blk.2.attn_norm.weight"),
+    ],
+)
+def test_a_gguf_file_that_cannot_run_is_refused_by_its_header(hub, toy, amend, named):
+    path = write_gguf(toy("phi-4-mini")[0], hub.folder / "toy-F32.gguf", amend=amend)
+    assert named in refusal(f"{NAME}:F32")
+    assert not hub.downloads
+    assert hub.range_bytes < path.stat().st_size / 3
+
+
+def test_a_gguf_file_that_is_cut_short_on_the_hub_is_not_downloaded(hub, toy):
+    path = write_gguf(toy("llama-2")[0], hub.folder / "toy-F32.gguf")
+    path.write_bytes(path.read_bytes()[:-1000])
+    assert "damaged on the hub" in refusal(f"{NAME}:F32")
+    assert not hub.downloads
+
+
+def test_a_mirror_that_sends_no_ranges_still_serves_a_gguf_file(hub, toy):
+    hub.sends_ranges = False
+    write_gguf(toy("llama-2")[0], hub.folder / "toy-F32.gguf")
+    open_model(f"{NAME}:F32")

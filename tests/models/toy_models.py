@@ -16,15 +16,18 @@ from firstword.serving.models.architecture import Architecture
 from firstword.serving.models.checkpoint import Checkpoint
 from firstword.serving.models.config import Config
 from firstword.serving.models.families import identify
+from firstword.serving.models.loading import load_checkpoint
 from firstword.serving.scheduling.sampling import Sampling
 from firstword.serving.scheduling.step import Draw, Segment, Step
 from firstword.serving.text.vocabulary import Vocabulary
+from tests.models import published
 from tests.models.toy_tokenizers import END, START, TEMPLATE, byte_level
 
 VOCABULARY = 347
 TOKENS = np.random.default_rng(0).integers(VOCABULARY, size=150).tolist()
 # Keys and values have 16 bits even at f32. Random weights pass rounding on more than trained ones.
 TOLERANCES = {"f32": 0.004, "q8": 0.15}
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 _SMALL = {
     "vocab_size": VOCABULARY,
@@ -47,6 +50,22 @@ def _longrope(kind: str, pairs: int) -> dict:
     scaling = {"type": kind, "short_factor": short.tolist(), "long_factor": long.tolist()}
     return {"rope_scaling": scaling, **_ORIGINAL}
 
+
+def _shrunk(real: dict, **changes) -> dict:
+    config = real | _SMALL | changes
+    for key in ("rope_scaling", "rope_parameters"):
+        if (rotary := config.get(key)) and "factor" in rotary:
+            config[key] = rotary | _ORIGINAL
+            config["max_position_embeddings"] = int(64 * rotary["factor"])
+    return config
+
+
+# At this size, Granite's own multiplier would leave attention flat.
+_GRANITE = {"hidden_size": 136, "head_dim": ..., "attention_multiplier": 0.25}
+_EXPERTS = {"moe_intermediate_size": 45, "num_experts_per_tok": 3}
+_LATENT = {"head_dim": ..., "num_key_value_heads": 4, "n_routed_experts": 12, **_EXPERTS}
+_GEMMA4 = {"sliding_window": 33, "vocab_size_per_layer_input": VOCABULARY}
+_GPT_OSS = {"hidden_size": 96, "intermediate_size": 96, "num_local_experts": 6}
 
 # Each config.json as its publisher writes it, with windows and thresholds that TOKENS goes past.
 CONFIGS = {
@@ -125,6 +144,68 @@ CONFIGS = {
             "num_hidden_layers": 7,
             "sliding_window": 16,
         },
+        "smollm3": _shrunk(published.SMOLLM3, num_hidden_layers=4),
+        "granite": _shrunk(published.GRANITE, **_GRANITE),
+        "granite-moe": _shrunk(published.GRANITE_MOE, **_GRANITE, num_local_experts=11),
+        "qwen3-moe": _shrunk(published.QWEN3_MOE, **_EXPERTS, num_experts=10),
+        "qwen3-moe-mixed": _shrunk(
+            published.QWEN3_CODER,
+            **_EXPERTS,
+            num_experts=5,
+            num_hidden_layers=4,
+            decoder_sparse_step=2,
+            mlp_only_layers=[3],
+            norm_topk_prob=False,
+        ),
+        "mixtral": _shrunk(published.MIXTRAL, num_local_experts=4),
+        "gemma-4-e2b": _shrunk(
+            published.GEMMA4_E2B,
+            **_GEMMA4,
+            **published.gemma_layers(2, 6),
+            num_attention_heads=2,
+            num_key_value_heads=1,
+            num_kv_shared_layers=2,
+            hidden_size_per_layer_input=24,
+            final_logit_softcapping=2.0,
+        ),
+        "gemma-4-moe": _shrunk(
+            published.GEMMA4_26B,
+            **_GEMMA4,
+            **published.gemma_layers(2, 2),
+            global_head_dim=128,
+            num_global_key_value_heads=1,
+            num_experts=7,
+            top_k_experts=3,
+            moe_intermediate_size=45,
+        ),
+        "gpt-oss": _shrunk(published.GPT_OSS, **_GPT_OSS, sliding_window=20),
+        "deepseek-v3": _shrunk(
+            published.DEEPSEEK_V3,
+            **_LATENT,
+            q_lora_rank=56,
+            kv_lora_rank=72,
+            qk_nope_head_dim=40,
+            qk_rope_head_dim=16,
+            v_head_dim=24,
+            first_k_dense_replace=1,
+            n_group=4,
+            topk_group=2,
+        ),
+        "deepseek-v3-plain": _shrunk(
+            published.DEEPSEEK_V3,
+            **_LATENT,
+            q_lora_rank=None,
+            kv_lora_rank=64,
+            first_k_dense_replace=0,
+            n_shared_experts=2,
+            n_group=1,
+            topk_group=1,
+            norm_topk_prob=False,
+            attention_bias=True,
+            rope_interleave=False,
+        ),
+        "glm-4.7-flash": _shrunk(published.GLM_FLASH, **_LATENT, q_lora_rank=56),
+        "ministral-3": _shrunk(published.MINISTRAL3),
     }.items()
 }
 
@@ -133,18 +214,26 @@ def randomize(model: torch.nn.Module) -> torch.nn.Module:
     """transformers starts norms and biases where they do nothing, and attention nearly flat."""
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
-        for weight in model.parameters():
+        buffers = [b for name, b in model.named_buffers() if name.endswith(("bias", "scalar"))]
+        for name, weight in [*model.named_parameters(), *(("", buffer) for buffer in buffers)]:
             noise = torch.randn(weight.shape, generator=generator)
-            if weight.ndim == 1:
+            if name.endswith("gate_up_proj_bias"):  # A few reach gpt-oss's limit of 7.
+                weight.copy_(0.3 * noise + 7 * noise.sign() * (noise.abs() > 2.3))
+            elif weight.ndim == 1:
                 weight += 0.3 * noise
             else:
                 weight.copy_(0.6 * noise * weight.shape[-1] ** -0.5)
+        for module in model.modules():
+            if getattr(module, "scaling", None) == 1 and hasattr(module, "k_norm"):
+                module.k_norm.weight *= module.head_dim**-0.5  # Gemma 4 has its scale in here.
+        if multiplier := getattr(model.config, "embedding_multiplier", None):
+            model.get_input_embeddings().weight /= 4 * multiplier  # Or it drowns Granite's layers.
     return model.eval()
 
 
 def make_model(config: dict) -> torch.nn.Module:
     settings = AutoConfig.for_model(**json.loads(json.dumps(config)))
-    return randomize(AutoModelForCausalLM.from_config(settings, attn_implementation="eager"))
+    return randomize(AutoModelForCausalLM.from_config(settings, **EAGER))
 
 
 def save(model: torch.nn.Module, folder: Path, **options) -> Path:
@@ -184,6 +273,31 @@ def our_logits(checkpoint: Checkpoint, precision: str, tokens: list[int] = TOKEN
     return logits
 
 
+def errors(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """At each position, relative to the size of its logits."""
+    return np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
+
+
 def worst_error(ours: np.ndarray, theirs: np.ndarray) -> float:
-    """At the position where they differ most, relative to the size of its logits."""
-    return float((np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)).max())
+    return float(errors(ours, theirs).max())
+
+
+def all_weights(checkpoint: Checkpoint, batch_rows: int = 1 << 30) -> dict[str, np.ndarray]:
+    with checkpoint.weights.open() as weights:
+        return {
+            name: np.concatenate(
+                [
+                    weights.read(name, at, min(at + batch_rows, rows))
+                    for at in range(0, rows, batch_rows)
+                ]
+            )
+            for name, (rows, *_) in checkpoint.architecture.weight_shapes().items()
+        }
+
+
+def assert_same_weights(model: Path, expected: Path, batch_rows: int = 1 << 30) -> None:
+    ours = all_weights(load_checkpoint(str(model)), batch_rows)
+    theirs = all_weights(load_checkpoint(str(expected)))
+    assert ours.keys() == theirs.keys()
+    for name, weight in ours.items():
+        np.testing.assert_array_equal(weight, theirs[name], name, strict=True)

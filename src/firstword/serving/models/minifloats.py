@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from firstword.serving.models.views import Floats, Tensor
+from firstword.serving.models.views import Floats, Tensor, flattened
 
 Bytes = NDArray[np.uint8]
 
@@ -38,10 +38,13 @@ def block_scaled(tensor: Tensor, scales: Tensor, block: tuple[int, int]) -> Tens
     """`scales` has a number for each place of `scale_grid`."""
     height, width = tensor.shape[-2:]
     down, across = scale_grid(tensor.shape, block)[-2:]
+    numbers = flattened(scales)
 
     def rows(start: int, stop: int) -> Floats:
         matrix, row = np.divmod(np.arange(start, stop), height)
-        factors = scales.whole().reshape(-1, across)[matrix * down + row // block[0]]
+        bands = matrix * down + row // block[0]
+        first, last = int(bands[0]), int(bands[-1]) + 1
+        factors = numbers.rows(first * across, last * across).reshape(-1, across)[bands - first]
         values = tensor.rows(start, stop)
         values *= factors if across == 1 else factors.repeat(block[1], axis=1)[:, :width]
         return values

@@ -35,9 +35,13 @@ def mapped(tensor: Tensor, change: Callable[[Floats], Floats]) -> Tensor:
 
 
 def flattened(tensor: Tensor) -> Tensor:
-    return Tensor(
-        (math.prod(tensor.shape),), lambda start, stop: tensor.whole().ravel()[start:stop]
-    )
+    width = math.prod(tensor.row_shape)
+
+    def rows(start: int, stop: int) -> Floats:
+        first, skipped = divmod(start, width)
+        return tensor.rows(first, -(-stop // width)).ravel()[skipped : skipped + stop - start]
+
+    return Tensor((math.prod(tensor.shape),), rows)
 
 
 def stacked(tensors: Sequence[Tensor]) -> Tensor:
