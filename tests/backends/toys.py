@@ -7,6 +7,7 @@ from unittest.mock import patch
 import numpy as np
 
 from benchmarks.gpu import seeded_checkpoint
+from firstword.serving.backends.pools import Pools
 from firstword.serving.backends.torch.pool import page_bytes
 from firstword.serving.backends.torch.sizing import Sizing
 from firstword.serving.backends.torch.start import start_on_torch
@@ -28,8 +29,9 @@ def start_torch(model, choice, pages=PAGES, window_pages=0, **options):
         tokens = max(layer.mixer.window or 0 for layer in model.layers)
         window = WindowPool(tokens, window_pages, page_bytes(model, dtype, sliding=True))
     small = {"max_num_batched_tokens": 64, "max_num_seqs": 4}
-    settings = Settings(cache_bytes=pages * page_bytes(model, dtype), **small | options)
-    with patch.object(Sizing, "pools_after_loading", return_value=(pages, window)):
+    settings = Settings(**small | options)
+    pools = Pools(pages, window, min(model.context_tokens, 16 * pages))
+    with patch.object(Sizing, "pools_after_loading", return_value=pools):
         return start_on_torch([seeded_checkpoint(model)], choice, settings).backends[0]
 
 

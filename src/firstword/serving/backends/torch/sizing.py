@@ -1,4 +1,4 @@
-"""Shares the device's free memory between the weights, a pass's work and the KV pool."""
+"""Shares the device's free memory between the weights, a pass's work and the KV cache."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,11 @@ import torch
 
 from firstword.errors import FirstwordError
 from firstword.serving.backends.context import wanted_context
+from firstword.serving.backends.pools import CacheNeeds, Pools
 from firstword.serving.backends.torch.devices import free_bytes
 from firstword.serving.backends.torch.pool import page_bytes
 from firstword.serving.backends.torch.sampler import MOST_DRAWS
-from firstword.serving.backends.torch.tiling import PAGE_TOKENS, pages_for
+from firstword.serving.backends.torch.tiling import PAGE_TOKENS
 from firstword.serving.backends.torch.weights import DTYPES, least_size_bytes
 from firstword.serving.models.architecture import Architecture
 from firstword.serving.models.blocks import (
@@ -21,7 +22,6 @@ from firstword.serving.models.blocks import (
     Mlp,
     OutputScale,
 )
-from firstword.serving.scheduling.step import WindowPool
 from firstword.settings import Settings, TorchPrecision
 from firstword.units import format_size
 
@@ -32,7 +32,7 @@ _SHARED_MEMORY_BYTES = 4 * 10**9  # The default pool on mps and the CPU, which o
 
 
 class Sizing:
-    """Any second model is the draft model, and gets as many pages as the first."""
+    """Any second model is the draft model, and keeps all its layers in the ordinary pages."""
 
     def __init__(
         self,
@@ -44,24 +44,32 @@ class Sizing:
         self._device, self._asked_bytes = device, settings.cache_bytes
         dtype, tokens = DTYPES[precision], settings.step_tokens
         self._weight_bytes = sum(least_size_bytes(model, precision) for model in models)
-        self._page_bytes = sum(page_bytes(model, dtype) for model in models)
+        all_bytes = sum(page_bytes(model, dtype) for model in models)
+        sliding_bytes = page_bytes(models[0], dtype, sliding=True)
+        self._needs = CacheNeeds(
+            page_tokens=PAGE_TOKENS,
+            full_page_bytes=all_bytes - sliding_bytes,
+            window_page_bytes=sliding_bytes,
+            window_tokens=max(layer.mixer.window or 0 for layer in models[0].layers),
+            step_tokens=tokens,
+        )
         self._work_bytes = sum(_work_bytes(model, tokens, dtype, device) for model in models)
-        self.wanted_tokens, self._least_bytes = wanted_context(
-            models[0], settings, PAGE_TOKENS, self._page_bytes
+        self._wanted_tokens, self._least_bytes = wanted_context(
+            models[0], settings, PAGE_TOKENS, all_bytes
         )
 
     def check_before_loading(self) -> None:
         self._room_bytes(self._weight_bytes)
 
-    def pools_after_loading(self) -> tuple[int, WindowPool | None]:
-        """How many ordinary pages there are, and the first model's pool for sliding layers."""
+    def pools_after_loading(self) -> Pools:
         room_bytes = self._room_bytes(0)
         if self._device.type == "cuda":
             usual_bytes = int(_CUDA_SHARE * room_bytes)
         else:
-            context_bytes = pages_for(self.wanted_tokens) * self._page_bytes
+            context_bytes = self._needs.least_bytes(self._wanted_tokens)
             usual_bytes = min(room_bytes // 2, max(_SHARED_MEMORY_BYTES, context_bytes))
-        return (self._asked_bytes or max(usual_bytes, self._least_bytes)) // self._page_bytes, None
+        cache_bytes = self._asked_bytes or max(usual_bytes, self._least_bytes)
+        return self._needs.split(cache_bytes, self._wanted_tokens)
 
     def _room_bytes(self, unloaded_bytes: int) -> int:
         available_bytes = free_bytes(self._device)

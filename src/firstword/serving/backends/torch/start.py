@@ -17,7 +17,6 @@ from firstword.serving.backends.torch.kernels import Kernels
 from firstword.serving.backends.torch.passes import PassLimits
 from firstword.serving.backends.torch.pool import KvCache
 from firstword.serving.backends.torch.sizing import Sizing
-from firstword.serving.backends.torch.tiling import PAGE_TOKENS
 from firstword.serving.backends.torch.transformer import Transformer
 from firstword.serving.backends.torch.warmup import warm_up
 from firstword.serving.backends.torch.weights import Loader
@@ -38,11 +37,11 @@ def start_on_torch(
         kernels = _kernels(choice)
         sizing.check_before_loading()
         transformers = [_load(checkpoint, choice, kernels) for checkpoint in checkpoints]
-        pages, window = sizing.pools_after_loading()
+        pages, window, context_tokens = sizing.pools_after_loading()
         limits = PassLimits(
             tokens=settings.step_tokens,
             segments=settings.max_num_seqs,
-            context_tokens=min(sizing.wanted_tokens, pages * PAGE_TOKENS),
+            context_tokens=context_tokens,
         )
         backends: list[TorchBackend] = []
         for checkpoint, transformer in zip(checkpoints, transformers, strict=True):
@@ -52,7 +51,7 @@ def start_on_torch(
     if device.type != "cpu":  # Last, as each capture empties PyTorch's memory cache.
         for backend, checkpoint in zip(backends, checkpoints, strict=True):
             warm_up(backend, checkpoint.architecture.vocabulary_size)
-    return Started(backends, limits.context_tokens, list(_notes(choice)))
+    return Started(backends, context_tokens, list(_notes(choice)))
 
 
 def _kernels(choice: OnTorch) -> Kernels:

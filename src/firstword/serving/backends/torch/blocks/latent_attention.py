@@ -22,7 +22,9 @@ class LatentAttentionBlock:
     def forward(self, residual: Residual, context: Context) -> None:
         kernels, pages, table = context.kernels, context.pages, context.table
         heads = self._absorbed_heads(residual.read(self._norm), kernels)
-        queries = kernels.rope_and_store(heads, context.rope, HeadNorms(), 0, pages, table.slots)
+        queries = kernels.rope_and_store(
+            heads, context.rope, HeadNorms(), context.epsilon, pages, table.slots
+        )
         latents = kernels.attend(
             queries, pages, table.pages, context.plan, self._block.scale, None, None
         )
