@@ -7,7 +7,9 @@ from firstword.serving.scheduling.step import NO_PAGE, WindowPool
 
 
 def page_tables(pages, window=None, **options):
-    backend = SimpleNamespace(pages=pages, page_tokens=16, window=window, run=lambda step: step)
+    backend = SimpleNamespace(
+        pages=pages, page_tokens=16, window=window, vocabulary_size=9, run=lambda step: step
+    )
     step = timing.synthetic_step(backend, 40, 10, sequences=2, **options)()
     return [segment.window_pages if window else segment.pages for segment in step.segments]
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from firstword.serving.scheduling.cost import Sparsity
 from firstword.serving.scheduling.step import Paused, Step, StepResult, WindowPool
 
 
@@ -13,11 +14,14 @@ class Backend(Protocol):
     page_bytes: int
     description: str  # For people: the precision, the instruction set and so on.
     fingerprint: str  # Backends with the same one write the same bytes for the same tokens.
-    pausable_layers: int  # The model's layers, or 0 if its steps cannot pause between them.
+    pausable_layers: int  # The model's KV depth, or 0 if its steps cannot pause between them.
 
     @property
     def window(self) -> WindowPool | None:
         """If there is one, it holds the sliding layers, and `pages` hold only the others."""
+
+    vocabulary_size: int
+    sparsity: Sparsity
 
     def run(self, step: Step) -> StepResult | Paused | None:
         """None if the step was abandoned. Its pages then hold nothing new but the copies.

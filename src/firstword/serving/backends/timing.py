@@ -41,11 +41,15 @@ def synthetic_step(
         return pages
 
     draws, segments = [Draw(sampling or Sampling(), 0)] * outputs, []
+    # Equal tokens would all go to the same experts.
+    tokens = np.random.default_rng(0).integers(backend.vocabulary_size, size=(sequences, count))
     unseen = max(0, start + 1 - window.tokens) // size if window else 0
     for n in range(sequences):
         pages = page_table(n, backend.pages, 0)
         window_pages = page_table(n, window.pages, unseen) if window else ()
-        segments.append(Segment(n, start, [0] * count, pages, draws, window_pages=window_pages))
+        segments.append(
+            Segment(n, start, tokens[n].tolist(), pages, draws, window_pages=window_pages)
+        )
     step = Step(segments)
     return lambda: backend.run(step)
 

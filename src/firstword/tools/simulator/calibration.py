@@ -20,7 +20,7 @@ from firstword.tools.simulator.host import measure_host
 from firstword.tools.simulator.speed import Speed
 from firstword.tools.simulator.stopwatch import time_steps
 
-_METHOD_VERSION = 2  # Raise it when the same machine would get other figures.
+_METHOD_VERSION = 3  # Raise it when the same machine would get other figures.
 _TIMING_S = 6.0
 
 

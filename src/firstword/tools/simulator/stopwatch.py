@@ -52,4 +52,5 @@ def time_steps(backend: Backend, sampling: Sampling, context_tokens: int, least_
         key_s=gap_s("late decodes", "decodes", keys * pair_s) / keys,
         noise=float((residuals - drifts).std()),
         drift=float(drifts.std()),
+        sparsity=backend.sparsity,
     )

@@ -16,6 +16,7 @@ from firstword.serving.backends.cpu.kernels import instruction_set
 from firstword.serving.backends.cpu.layout import matrices
 from firstword.serving.backends.cpu.packed_file import PackedFile, ask_for_huge_pages
 from firstword.serving.models.architecture import Architecture
+from firstword.serving.models.work import sparsity_of
 from firstword.serving.scheduling.step import (
     Draw,
     Paused,
@@ -45,6 +46,8 @@ class CpuBackend:
         layout = PageLayout.of(architecture, kv_precision, window_pool=window is not None)
         self.pages, self.window = pages, window
         self.pausable_layers = architecture.kv_depth
+        self.vocabulary_size = architecture.vocabulary_size
+        self.sparsity = sparsity_of(architecture)
         self.page_tokens = _native.PAGE_TOKENS
         self.page_bytes = layout.page_bytes
         self.description = f"{precision}, {kv_precision} KV, {kernels} kernels, {threads} threads"

@@ -17,6 +17,7 @@ from firstword.serving.backends.torch.pool import KvCache
 from firstword.serving.backends.torch.sampler import MOST_DRAWS, Sampler
 from firstword.serving.backends.torch.tiling import PAGE_TOKENS
 from firstword.serving.backends.torch.transformer import Transformer
+from firstword.serving.models.work import sparsity_of
 from firstword.serving.scheduling.step import Sample, Segment, Step, StepResult
 
 # A graph cannot be stopped halfway, so a step that may be abandoned runs in passes of this size.
@@ -35,6 +36,8 @@ class TorchBackend:
     ) -> None:
         self.pages, self.page_bytes = kv.pools[0].pages, kv.pools[0].page_bytes
         self.window = kv.window
+        self.vocabulary_size = transformer.model.vocabulary_size
+        self.sparsity = sparsity_of(transformer.model)
         self.page_tokens = PAGE_TOKENS
         self.pausable_layers = 0
         self.description, self.fingerprint = description, fingerprint
@@ -48,7 +51,7 @@ class TorchBackend:
 
     def run(self, step: Step, logits: NDArray[np.float32] | None = None) -> StepResult | None:
         """`logits`, if given, receives a row for each draw."""
-        check_step(step, self._transformer.model.vocabulary_size, self.pages, self.window)
+        check_step(step, self.vocabulary_size, self.pages, self.window)
         limits = self._limits
         if step.abandonable:
             limits = replace(limits, tokens=min(limits.tokens, _ABANDONABLE_TOKENS))
