@@ -72,7 +72,7 @@ class Settings:
         None, MODEL, "For the torch backend: cuda, cuda:1, mps or cpu.", "DEVICE"
     )
     precision: AnyPrecision | None = _flag(
-        None, MODEL, "Of the weights.", automatic="q8, and bf16 on a GPU"
+        None, MODEL, "Of the weights.", automatic="q8, or q4 if only that fits; bf16 on a GPU"
     )
     kv_precision: KvPrecision | None = _flag(
         None, MODEL, "Of keys and values, on the CPU.", automatic="q8, where that keeps quality"

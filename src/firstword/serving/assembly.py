@@ -16,7 +16,7 @@ from firstword.serving.backends.cpu.balancing import sample_prompts
 from firstword.serving.backends.cpu.kv_check import usual_kv_precision
 from firstword.serving.backends.cpu.layout import packed_size_bytes
 from firstword.serving.backends.cpu.packed_file import PackedFile
-from firstword.serving.backends.cpu.sizing import size_cache
+from firstword.serving.backends.cpu.sizing import DRAFT_PRECISION, Sizing
 from firstword.serving.backends.cpu.store import load_packed
 from firstword.serving.engine.calibration import calibrate
 from firstword.serving.engine.core import EngineCore
@@ -27,6 +27,7 @@ from firstword.serving.engine.runtime import Runtime
 from firstword.serving.engine.speculation.drafter import Drafter
 from firstword.serving.engine.speculation.lookup import LookupDrafter
 from firstword.serving.engine.speculation.small_model import SmallModelDrafter, check_vocabularies
+from firstword.serving.models.architecture import Architecture
 from firstword.serving.models.checkpoint import Checkpoint
 from firstword.serving.models.loading import load_checkpoint
 from firstword.serving.scheduling.cache import PrefixCache
@@ -118,26 +119,41 @@ def pack(
 
 
 def _start_on_cpu(
-    models: Sequence[_Model], wanted: Precision, settings: Settings, report: Report
+    models: Sequence[_Model], wanted: Precision | None, settings: Settings, report: Report
 ) -> Started:
-    precisions: list[Precision] = [wanted, "q8"]  # The second is for drafting.
-    sized = [(m.checkpoint.architecture, p) for m, p in zip(models, precisions, strict=False)]
-    size_cache(sized, [settings.kv_precision or "q8"] * len(models), settings)  # Refuses early.
+    architectures = [model.checkpoint.architecture for model in models]
+    sizing, precision = _fit(architectures, wanted, settings)
+    precisions = [precision, DRAFT_PRECISION][: len(models)]
     threads = settings.threads or machine.usable_cores()
     files = [
-        pack(model.checkpoint, model.vocabulary, model.template, precision, threads, report)
-        for model, precision in zip(models, precisions, strict=False)
+        pack(model.checkpoint, model.vocabulary, model.template, own, threads, report)
+        for model, own in zip(models, precisions, strict=True)
     ]
     kv_precisions = [settings.kv_precision or usual_kv_precision(file) for file in files]
-    pages, context_tokens = size_cache(sized, kv_precisions, settings)
+    pages, window, context_tokens = Sizing(architectures, settings, kv_precisions).pools(precision)
     backends = [
-        CpuBackend(architecture, file, precision, pages, threads, kv_precision)
-        for (architecture, precision), file, kv_precision in zip(
-            sized, files, kv_precisions, strict=True
+        CpuBackend(architecture, file, own, pages, threads, kv_precision, own_window)
+        for architecture, file, own, kv_precision, own_window in zip(
+            architectures, files, precisions, kv_precisions, (window, None), strict=False
         )
     ]
-    notes = list(_memory_notes(models[0], files[0])) if wanted == "q8" else []
+    notes = list(_memory_notes(models[0], files[0])) if precision == "q8" else []
+    if not wanted and precision != "q8":
+        notes.append(
+            f"The weights are {precision}: as q8 the model needs "
+            f"{format_size(sizing.model_bytes('q8'))}, which leaves too little memory for a cache."
+        )
     return Started(backends, context_tokens, notes)
+
+
+def _fit(
+    models: Sequence[Architecture], wanted: Precision | None, settings: Settings
+) -> tuple[Sizing, Precision]:
+    """Refuses what would not fit in memory."""
+    sizing = Sizing(models, settings)
+    precision = wanted or sizing.fitting_precision()
+    sizing.pools(precision)
+    return sizing, precision
 
 
 def _load_draft_model(settings: Settings, target: Checkpoint) -> _Model | None:

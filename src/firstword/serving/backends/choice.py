@@ -16,7 +16,7 @@ _AMPERE, _ADA = (8, 0), (8, 9)  # The first with bf16 and Triton's support, and 
 
 @dataclass(frozen=True, slots=True)
 class OnCpu:
-    precision: Precision
+    precision: Precision | None  # If None, the best that fits.
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,12 +43,12 @@ def _suits_torch(settings: Settings) -> bool:
 def _on_cpu(settings: Settings) -> OnCpu:
     if settings.device not in (None, "cpu"):
         raise FirstwordError(f"--device {settings.device} needs --backend torch.")
-    precision = settings.precision or "q8"
-    if precision not in get_args(Precision):
+    precision = settings.precision
+    if precision not in (None, *get_args(Precision)):
         raise FirstwordError(
             f"--precision {precision} needs --backend torch. The CPU backend has q8, q4 and f32."
         )
-    return OnCpu(cast(Precision, precision))
+    return OnCpu(cast(Precision | None, precision))
 
 
 def _on_torch(settings: Settings) -> OnTorch:

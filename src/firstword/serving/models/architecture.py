@@ -48,6 +48,11 @@ class Architecture:
         return 1 + max(index for index, layer in enumerate(self.layers) if layer.mixer.kv)
 
     @property
+    def widest_window(self) -> int:
+        """Of the sliding layers. Zero if there are none."""
+        return max(layer.mixer.window or 0 for layer in self.layers)
+
+    @property
     def layer_input_size(self) -> int:
         """Every layer has the same LayerInput, or none has one."""
         return sum(block.size for block in self.layers[0].extras if isinstance(block, LayerInput))

@@ -1,6 +1,7 @@
 """A device's speed, from its maker's figures. All that comes of it is an estimate."""
 
 from firstword.errors import FirstwordError
+from firstword.serving.backends.pools import CacheNeeds
 from firstword.settings import CUDA_STEP_TOKENS, Settings
 from firstword.tools.explain.hardware import Hardware
 from firstword.tools.explain.shape import ModelShape
@@ -34,23 +35,39 @@ def speed_on(hardware: Hardware, shape: ModelShape, settings: Settings) -> Speed
     )
     weights_bytes = round(shape.parameters * hardware.weight_bytes)
     room_bytes = MEMORY_SHARE * hardware.memory_bytes - weights_bytes
-    page_bytes, asked_bytes = _PAGE_TOKENS * shape.kv_bytes(1), settings.cache_bytes
-    if asked_bytes is not None and asked_bytes < page_bytes:
+    needs, asked_bytes = _cache_needs(shape, settings), settings.cache_bytes
+    if asked_bytes is not None and asked_bytes < (page_bytes := needs.least_bytes(_PAGE_TOKENS)):
         raise FirstwordError(
             f"--cache-memory is {format_size(asked_bytes)}, and {_PAGE_TOKENS} tokens need "
-            f"{format_size(round(page_bytes))}. Raise it."
+            f"{format_size(page_bytes)}. Raise it."
         )
-    if (pages := int(min(room_bytes, asked_bytes or room_bytes) / page_bytes)) < 1:
+    pages, window, context_tokens = needs.split(
+        int(min(room_bytes, asked_bytes or room_bytes)),
+        settings.max_context or shape.architecture.context_tokens,
+    )
+    if pages < 1:
         raise FirstwordError(
             f"Weights of {format_size(weights_bytes)} leave no room for a cache on "
             f"{hardware.title}. Raise --devices, or lower --precision."
         )
-    context_tokens = settings.max_context or shape.architecture.context_tokens
     return Speed(
         title=f"{hardware.title}, {hardware.precision}",
         steps=steps,
         pages=pages,
         page_tokens=_PAGE_TOKENS,
         step_tokens=CUDA_STEP_TOKENS,
-        context_tokens=min(context_tokens, pages * _PAGE_TOKENS),
+        context_tokens=context_tokens,
+        window=window,
+    )
+
+
+def _cache_needs(shape: ModelShape, settings: Settings) -> CacheNeeds:
+    window_tokens = shape.architecture.widest_window
+    full_bytes = shape.kv_bytes(window_tokens + 1) - shape.kv_bytes(window_tokens)  # Of one token.
+    return CacheNeeds(
+        page_tokens=_PAGE_TOKENS,
+        full_page_bytes=_PAGE_TOKENS * full_bytes,
+        window_page_bytes=_PAGE_TOKENS * (shape.kv_bytes(1) - full_bytes),
+        window_tokens=window_tokens,
+        step_tokens=settings.with_step_tokens(CUDA_STEP_TOKENS).step_tokens,
     )

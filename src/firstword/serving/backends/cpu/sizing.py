@@ -8,37 +8,62 @@ from firstword.serving.backends.context import wanted_context
 from firstword.serving.backends.cpu._native import PAGE_TOKENS
 from firstword.serving.backends.cpu.description import PageLayout
 from firstword.serving.backends.cpu.layout import packed_size_bytes
+from firstword.serving.backends.pools import CacheNeeds, Pools
 from firstword.serving.models.architecture import Architecture
 from firstword.settings import USUAL_CACHE_BYTES, KvPrecision, Precision, Settings
 from firstword.units import format_size
 
+DRAFT_PRECISION: Precision = "q8"
+
 _PROCESS_BYTES = 250 * 10**6  # Python, the tokenizer and a step's working memory.
+_USEFUL_TOKENS = 4096  # Weights fit only if they leave room for a context of this length.
 
 
-def size_cache(
-    models: Sequence[tuple[Architecture, Precision]],
-    kv_precisions: Sequence[KvPrecision],
-    settings: Settings,
-) -> tuple[int, int]:
-    """How many pages there are, and the longest context. Any second model is the draft model."""
-    each_page_bytes = sum(
-        PageLayout.of(model, kv, window_pool=False).page_bytes
-        for (model, _), kv in zip(models, kv_precisions, strict=True)
-    )
-    wanted_tokens, least_bytes = wanted_context(
-        models[0][0], settings, PAGE_TOKENS, each_page_bytes
-    )
-    model_bytes = _PROCESS_BYTES + sum(packed_size_bytes(*model, tied=False) for model in models)
-    available_bytes = machine.available_memory_bytes()
-    roomy_bytes = max(USUAL_CACHE_BYTES, -(-wanted_tokens // PAGE_TOKENS) * each_page_bytes)
-    cache_bytes = settings.cache_bytes or max(
-        least_bytes, min(roomy_bytes, (available_bytes - model_bytes) // 2)
-    )
-    if model_bytes + cache_bytes > available_bytes:
-        raise FirstwordError(
-            f"Too little memory: the model needs {format_size(model_bytes)} and the cache "
-            f"{format_size(cache_bytes)}, but {format_size(available_bytes)} is available. "
-            "Lower --cache-memory or --precision, or choose a smaller model."
+class Sizing:
+    """Any second model is the draft model, and keeps all its layers in the ordinary pages."""
+
+    def __init__(
+        self,
+        models: Sequence[Architecture],
+        settings: Settings,
+        kv_precisions: Sequence[KvPrecision] = (),
+    ) -> None:
+        self._models, self._asked_bytes = models, settings.cache_bytes
+        kv_precisions = kv_precisions or [settings.kv_precision or "q8"] * len(models)
+        layouts = [
+            PageLayout.of(model, kv_precision, window_pool=index == 0)
+            for index, (model, kv_precision) in enumerate(zip(models, kv_precisions, strict=True))
+        ]
+        self._needs = CacheNeeds(
+            page_tokens=PAGE_TOKENS,
+            full_page_bytes=sum(layout.page_bytes for layout in layouts),
+            window_page_bytes=layouts[0].window_page_bytes,
+            window_tokens=models[0].widest_window,
+            step_tokens=settings.step_tokens,
         )
-    pages = cache_bytes // each_page_bytes
-    return pages, min(wanted_tokens, pages * PAGE_TOKENS)
+        self._wanted_tokens, self._least_bytes = wanted_context(models[0], settings, self._needs)
+        self._available_bytes = machine.available_memory_bytes()
+
+    def fitting_precision(self) -> Precision:
+        useful_bytes = self._needs.least_bytes(min(self._wanted_tokens, _USEFUL_TOKENS))
+        cache_bytes = self._asked_bytes or max(self._least_bytes, useful_bytes)
+        return "q8" if self.model_bytes("q8") + cache_bytes <= self._available_bytes else "q4"
+
+    def model_bytes(self, precision: Precision) -> int:
+        sized = zip(self._models, (precision, DRAFT_PRECISION), strict=False)
+        return _PROCESS_BYTES + sum(packed_size_bytes(*each, tied=False) for each in sized)
+
+    def pools(self, precision: Precision) -> Pools:
+        model_bytes, available_bytes = self.model_bytes(precision), self._available_bytes
+        roomy_bytes = max(USUAL_CACHE_BYTES, self._needs.least_bytes(self._wanted_tokens))
+        cache_bytes = self._asked_bytes or max(
+            self._least_bytes, min(roomy_bytes, (available_bytes - model_bytes) // 2)
+        )
+        if model_bytes + cache_bytes > available_bytes:
+            lower = "--cache-memory" + ("" if precision == "q4" else " or --precision")
+            raise FirstwordError(
+                f"Too little memory: the model needs {format_size(model_bytes)} as {precision} and "
+                f"the cache {format_size(cache_bytes)}, but {format_size(available_bytes)} is "
+                f"available. Lower {lower}, or choose a smaller model."
+            )
+        return self._needs.split(cache_bytes, self._wanted_tokens)

@@ -50,13 +50,11 @@ class Sizing:
             page_tokens=PAGE_TOKENS,
             full_page_bytes=all_bytes - sliding_bytes,
             window_page_bytes=sliding_bytes,
-            window_tokens=max(layer.mixer.window or 0 for layer in models[0].layers),
+            window_tokens=models[0].widest_window,
             step_tokens=tokens,
         )
         self._work_bytes = sum(_work_bytes(model, tokens, dtype, device) for model in models)
-        self._wanted_tokens, self._least_bytes = wanted_context(
-            models[0], settings, PAGE_TOKENS, all_bytes
-        )
+        self._wanted_tokens, self._least_bytes = wanted_context(models[0], settings, self._needs)
 
     def check_before_loading(self) -> None:
         self._room_bytes(self._weight_bytes)

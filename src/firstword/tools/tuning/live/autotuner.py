@@ -113,6 +113,7 @@ class Autotuner:
             page_tokens=backend.page_tokens,
             context_tokens=self._runtime.processor.context_tokens,
             pausable_layers=backend.pausable_layers,
+            window=backend.window,
             host=Host(
                 request_s=tokenize_s,
                 prompt_token_s=0,
