@@ -22,7 +22,6 @@ from tests.models.refusals import open_model, refusal
 from tests.models.toy_gguf import write_gguf
 from tests.models.toy_models import (
     TOLERANCES,
-    all_weights,
     assert_same_weights,
     our_logits,
     save,
@@ -260,10 +259,18 @@ def test_damage_anywhere_in_the_header_is_harmless_or_refused(llama):
     assert refused > 30
 
 
-def test_mxfp4_in_gguf_is_read_as_the_library_reads_it(toy, tmp_path):
-    kind = gguf.GGMLQuantizationType.MXFP4
-    path = write_gguf(toy("gpt-oss")[0], tmp_path / "model.gguf", quantization=kind)
-    (stored,) = (t for t in gguf.GGUFReader(path).tensors if t.name == "blk.1.ffn_up_exps.weight")
-    assert stored.tensor_type == kind
-    ours = all_weights(load_checkpoint(str(path)), batch_rows=37)["layers.1.expert_up"]
-    np.testing.assert_array_equal(ours, gguf.dequantize(stored.data, kind).reshape(ours.shape))
+@pytest.mark.parametrize("quantization", ["MXFP4", "Q4_K", "Q6_K"])
+def test_any_blocks_are_read_as_the_library_reads_them(llama, quantization):
+    kind = GGMLQuantizationType[quantization]
+    block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    stored = np.random.default_rng(0).integers(256, size=(3, 5, 512 // block * block_bytes))
+    stored = np.uint8(np.where(stored & 0x7C == 0x7C, 0x3C, stored))  # No scale is infinite.
+    path = llama(amend=lambda writer: writer.add_tensor("more", stored, raw_dtype=kind))
+    with np.errstate(over="ignore"):
+        ours = read_contents([path]).tensors["more"].rows(2, 13)
+        np.testing.assert_array_equal(ours, gguf.dequantize(stored, kind).reshape(15, 512)[2:13])
+
+
+def test_a_kind_of_tensor_that_cannot_be_read_is_named(llama):
+    path = llama(amend=lambda writer: writer.add_tensor("blk.0.x", np.ones(4, np.int16)))
+    assert "is I16, which the gguf library cannot read" in refusal(path)

@@ -24,7 +24,7 @@ from firstword.serving.models.safetensors_files import (
 
 
 class _NoRangesError(Exception):
-    """A mirror that can only send whole files."""
+    """A mirror may only send whole files. Any other fault will show in the download."""
 
 
 def find_folder(repository: str) -> Path:
@@ -104,7 +104,7 @@ def _check_gguf(repository: str, names: Sequence[str]) -> None:
 
 
 def _remote_file(repository: str, name: str) -> File:
-    from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_url, hf_raise_for_status
+    from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_url
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     url = hf_hub_url(repository, name)
@@ -118,7 +118,6 @@ def _remote_file(repository: str, name: str) -> File:
             "GET", url, headers=headers, follow_redirects=True, timeout=30
         )
         with request as response:
-            hf_raise_for_status(response)
             if response.status_code != HTTPStatus.PARTIAL_CONTENT:
                 raise _NoRangesError
             if len(content := response.read()) != size:

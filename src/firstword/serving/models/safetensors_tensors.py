@@ -14,16 +14,26 @@ from safetensors import SafetensorError, safe_open
 
 from firstword.errors import FirstwordError
 from firstword.serving.models.files import File, local_file, unreadable
-from firstword.serving.models.minifloats import MXFP4_BLOCK, block_scaled, decode_mxfp4, scale_grid
+from firstword.serving.models.minifloats import (
+    MXFP4_BLOCK,
+    Bytes,
+    block_scaled,
+    decode_mxfp4,
+    scale_grid,
+)
 from firstword.serving.models.views import Floats, Tensor, Transposer
 
-_FP8 = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2}
+_FP8: dict[
+    str, Floats
+] = {  # Each byte's value. A lookup is several times faster than a conversion.
+    kind: np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)
+    for kind, dtype in (("F8_E4M3", ml_dtypes.float8_e4m3fn), ("F8_E5M2", ml_dtypes.float8_e5m2))
+}
 _FLOATS: dict[str, Any] = {
     "F32": np.float32,
     "F16": np.float16,
     "BF16": ml_dtypes.bfloat16,
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
-    **_FP8,
 }
 # These are for rounding activations and the KV cache to FP8, which we do not do.
 _ACTIVATION_SCALES = ("activation_scale", ".input_scale", ".kv_scale", ".k_scale", ".v_scale")
@@ -92,6 +102,9 @@ def _floats(entry: _Stored) -> Tensor:
     width = math.prod(row_shape)
 
     def rows(start: int, stop: int) -> Floats:
+        if entry.kind in _FP8:
+            codes: Bytes = entry.items(np.uint8, start * width, stop * width)
+            return _FP8[entry.kind].take(codes).reshape(-1, *row_shape)
         if entry.kind not in _FLOATS:
             raise entry.fault(f"is {entry.kind}. Use bf16, f16 or f32 weights")
         values = entry.items(_FLOATS[entry.kind], start * width, stop * width)

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 
+_STRIP_ROWS = 64  # Transposed at a time, so that they stay in the CPU's cache.
+
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
@@ -82,7 +84,11 @@ class Transposer:
 
     @staticmethod
     def _transpose(tensor: Tensor, height: int, index: int) -> Floats:
-        return tensor.rows(index * height, (index + 1) * height).T
+        matrix = np.empty((tensor.shape[-1], height), np.float32)
+        for start in range(0, height, _STRIP_ROWS):
+            stop = min(start + _STRIP_ROWS, height)
+            matrix[:, start:stop] = tensor.rows(index * height + start, index * height + stop).T
+        return matrix
 
 
 def _grouped(

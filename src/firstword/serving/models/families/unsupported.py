@@ -17,8 +17,8 @@ _MISSING_PARTS = {
     "chunked attention": ("attention_chunk_size", "chunked_attention"),
     "soft-capped attention": ("attn_logit_softcapping",),
     "AltUp's parallel residuals": ("altup",),
-    "an encoder": ("is_encoder_decoder", "decoder_start_token_id"),
-    "LayerNorm": ("layer_norm_eps", "attention.layer_norm_epsilon"),
+    "an encoder": ("is_encoder_decoder",),
+    "LayerNorm": ("attention.layer_norm_epsilon",),
 }
 
 

@@ -1,24 +1,23 @@
 """Reads a GGUF file's header, and of its tensors only the rows that are asked for.
 
 The gguf library's reader needs the whole file on a disk, keeps what it has read resident, and takes
-seconds over a vocabulary. So only its tables and its dequantization are used.
+seconds over a vocabulary. So only its tables are used here.
 """
 
 import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, dequantize
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
 from firstword.errors import FirstwordError
 from firstword.serving.models.config import Config
 from firstword.serving.models.files import File, local_file, unreadable
-from firstword.serving.models.minifloats import decode_mxfp4
+from firstword.serving.models.gguf.quants import decode, readable_kind
 from firstword.serving.models.views import Floats, Tensor
 
 _LARGEST_HEADER_BYTES = 1 << 28  # Gemma 4's, among the largest, has 16 MB.
@@ -137,7 +136,7 @@ class _Header:
 
 
 def _tensor(file: File, name: str, shape: tuple[int, ...], number: int, offset: int) -> Tensor:
-    if (kind := _readable_kind(number)) is None:
+    if (kind := readable_kind(number)) is None:
         label = next((k.name for k in GGMLQuantizationType if k == number), f"of type {number}")
         raise FirstwordError(
             f"{name!r} in {file.name} is {label}, which the gguf library cannot read. "
@@ -145,28 +144,17 @@ def _tensor(file: File, name: str, shape: tuple[int, ...], number: int, offset: 
         )
     block, block_bytes = GGML_QUANT_SIZES[kind]
     row_bytes = shape[-1] // block * block_bytes
-    if shape[-1] % block or offset + math.prod(shape[:-1]) * row_bytes > file.size_bytes:
+    if (
+        not all(shape)
+        or shape[-1] % block
+        or offset + math.prod(shape[:-1]) * row_bytes > file.size_bytes
+    ):
         raise ValueError(f"{name!r} does not fit")
 
     def rows(start: int, stop: int) -> Floats:
         content = file.read(offset + start * row_bytes, (stop - start) * row_bytes)
-        stored = np.frombuffer(content, np.uint8).reshape(stop - start, row_bytes)
-        if kind is GGMLQuantizationType.MXFP4:  # Several times faster than the library.
-            blocks = stored.reshape(-1, block_bytes)
-            values = decode_mxfp4(blocks[:, 1:], blocks[:, 0], interleaved=False)
-            return values.reshape(stop - start, -1)
-        return np.require(dequantize(stored, kind), np.float32, ["WRITEABLE"])
+        return decode(np.frombuffer(content, np.uint8).reshape(stop - start, row_bytes), kind)
 
     if len(shape) == 1:  # A slice of a vector could split a quantization block.
         return Tensor(shape, lambda start, stop: rows(0, 1)[0, start:stop])
     return Tensor(shape, rows)
-
-
-@cache
-def _readable_kind(number: int) -> GGMLQuantizationType | None:
-    try:
-        kind = GGMLQuantizationType(number)
-        dequantize(np.zeros((1, GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
-    except (ValueError, NotImplementedError):
-        return None
-    return kind
