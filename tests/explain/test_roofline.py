@@ -32,6 +32,7 @@ QWEN3_30B = {
     "vocab_size": 151_936,
     "hidden_size": 2048,
     "moe_intermediate_size": 768,
+    "head_dim": 128,
     "num_hidden_layers": 48,
     "num_attention_heads": 32,
     "num_key_value_heads": 4,

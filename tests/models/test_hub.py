@@ -13,8 +13,10 @@ import pytest
 from huggingface_hub import constants
 
 from firstword.errors import FirstwordError
+from firstword.serving.assembly import build_runtime
 from firstword.serving.models.gguf.choice import pick_gguf
 from firstword.serving.models.loading import load_checkpoint
+from firstword.settings import Settings
 from tests.models.refusals import open_model, refusal
 from tests.models.toy_gguf import write_gguf
 from tests.models.toy_models import edit, save
@@ -151,6 +153,18 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
 def test_a_tokenizer_that_cannot_be_read_is_refused_before_the_weights_are_downloaded(hub):
     (hub.folder / "tokenizer.json").write_text("{}")
     assert "tokenizer.json" in refusal(NAME)
+    assert not set(shards(hub)) & set(hub.downloads)
+
+
+def test_a_model_that_would_not_fit_is_refused_before_its_weights_are_downloaded(hub):
+    edit(
+        hub.folder / "config.json",
+        hidden_size=65_536,
+        intermediate_size=262_144,
+        num_hidden_layers=999,
+    )
+    with pytest.raises(FirstwordError, match=r"Too little memory: the model needs .* as q4"):
+        build_runtime(Settings(model=NAME))
     assert not set(shards(hub)) & set(hub.downloads)
 
 

@@ -29,6 +29,7 @@ from firstword.serving.engine.speculation.lookup import LookupDrafter
 from firstword.serving.engine.speculation.small_model import SmallModelDrafter, check_vocabularies
 from firstword.serving.models.architecture import Architecture
 from firstword.serving.models.checkpoint import Checkpoint
+from firstword.serving.models.hub import Vet
 from firstword.serving.models.loading import load_checkpoint
 from firstword.serving.scheduling.cache import PrefixCache
 from firstword.serving.scheduling.request import Targets
@@ -47,8 +48,14 @@ class _Model:
     template: ChatTemplate | None
 
     @classmethod
-    def load(cls, name: str, max_context: int | None, template_kwargs: str | None = None) -> Self:
-        checkpoint = load_checkpoint(name, max_context)
+    def load(
+        cls,
+        name: str,
+        max_context: int | None,
+        template_kwargs: str | None = None,
+        vet: Vet = lambda _: None,
+    ) -> Self:
+        checkpoint = load_checkpoint(name, max_context, vet)
         vocabulary, source = Vocabulary(checkpoint.tokenizer), checkpoint.chat_template
         if not source:
             return cls(checkpoint, vocabulary, None)
@@ -62,7 +69,12 @@ def build_runtime(settings: Settings, report: Report = lambda _: None) -> Runtim
     choice = choose(settings)
     if isinstance(choice, OnTorch) and choice.device.startswith("cuda"):
         settings = settings.with_step_tokens(CUDA_STEP_TOKENS)
-    model = _Model.load(settings.model, settings.max_context, settings.chat_template_kwargs)
+
+    def vet(architecture: Architecture) -> None:
+        if not isinstance(choice, OnTorch):
+            _fit([architecture], choice.precision, settings)
+
+    model = _Model.load(settings.model, settings.max_context, settings.chat_template_kwargs, vet)
     small = _load_draft_model(settings, model.checkpoint)
     models = [model, small] if small else [model]
     if isinstance(choice, OnTorch):

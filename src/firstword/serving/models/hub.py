@@ -5,13 +5,14 @@ cache's documented layout alone.
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from os.path import getmtime
 from pathlib import Path
 
 from firstword.errors import FirstwordError
+from firstword.serving.models.architecture import Architecture
 from firstword.serving.models.files import File
 from firstword.serving.models.folder import SMALL_FILES, check_supported, read_folder
 from firstword.serving.models.gguf.choice import gguf_models, pick_gguf
@@ -22,12 +23,14 @@ from firstword.serving.models.safetensors_files import (
     shard_names,
 )
 
+Vet = Callable[[Architecture], object]  # It may refuse a model before its weights are downloaded.
+
 
 class _NoRangesError(Exception):
     """A mirror may only send whole files. Any other fault will show in the download."""
 
 
-def find_folder(repository: str) -> Path:
+def find_folder(repository: str, vet: Vet) -> Path:
     if (folder := _cached_snapshot(repository)) and _is_whole(folder):
         return folder
     with _hub_errors(repository):
@@ -40,13 +43,13 @@ def find_folder(repository: str) -> Path:
         _require(repository, listed, ["tokenizer.json"])
         # The weights come last: once they are there, so is all else that the repository has.
         _download(repository, [name for name in SMALL_FILES if name in listed])
-        read_folder(folder, (), repository, max_context=None)  # For its tokenizer's faults.
+        vet(read_folder(folder, (), repository, max_context=None).architecture)
         shards = [SINGLE_FILE] if SINGLE_FILE in listed else shard_names(folder)
         _require(repository, listed, shards)
         return _download(repository, shards).parent
 
 
-def find_gguf(repository: str, wanted: str) -> Path:
+def find_gguf(repository: str, wanted: str, vet: Vet) -> Path:
     """`wanted` is a file's name, or a quantization."""
     for folder in _cached_snapshots(repository):
         cached = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
@@ -59,7 +62,7 @@ def find_gguf(repository: str, wanted: str) -> Path:
             raise FirstwordError(f"{repository} has no GGUF file {wanted!r}. It has {ggufs}.")
         _require(repository, listed, names)
         with suppress(_NoRangesError):
-            _check_gguf(repository, names)
+            _check_gguf(repository, names, vet)
         return _download(repository, names)
 
 
@@ -88,7 +91,7 @@ def _cached_snapshots(repository: str) -> list[Path]:
     return [latest, *sorted(set(latest.parent.glob("*")) - {latest}, key=getmtime, reverse=True)]
 
 
-def _check_gguf(repository: str, names: Sequence[str]) -> None:
+def _check_gguf(repository: str, names: Sequence[str], vet: Vet) -> None:
     """The headers alone tell whether the settings, the tokenizer and every tensor will do."""
     from firstword.serving.models.gguf.loading import as_checkpoint
     from firstword.serving.models.gguf.reader import joined, read_part
@@ -99,8 +102,9 @@ def _check_gguf(repository: str, names: Sequence[str]) -> None:
             parts.append(read_part(_remote_file(repository, name)))
         except ValueError as error:
             raise FirstwordError(f"{repository}:{name} is damaged on the hub: {error}.") from None
-    with as_checkpoint(joined(parts), (), repository, max_context=None).weights.open():
-        pass
+    checkpoint = as_checkpoint(joined(parts), (), repository, max_context=None)
+    with checkpoint.weights.open():
+        vet(checkpoint.architecture)
 
 
 def _remote_file(repository: str, name: str) -> File:

@@ -12,7 +12,9 @@ from firstword.serving.models.safetensors_files import find_shards
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*(?:/[\w.-]+)?)(?::(?P<file>.+))?")
 
 
-def load_checkpoint(model: str, max_context: int | None = None) -> Checkpoint:
+def load_checkpoint(
+    model: str, max_context: int | None = None, vet: hub.Vet = lambda _: None
+) -> Checkpoint:
     """`model` is a folder, a GGUF file, a name on the hub, or for a GGUF file there,
     `name:file` or `name:Q4_K_M`.
 
@@ -20,7 +22,7 @@ def load_checkpoint(model: str, max_context: int | None = None) -> Checkpoint:
     is read until they are opened.
     """
     try:
-        path = _locate(model)
+        path = _locate(model, vet)
         if path.is_dir():
             return read_folder(path, find_shards(path), model, max_context)
         from firstword.serving.models.gguf.loading import read_gguf
@@ -30,7 +32,7 @@ def load_checkpoint(model: str, max_context: int | None = None) -> Checkpoint:
         raise FirstwordError(f"Cannot read {error.filename or model}: {error.strerror}.") from None
 
 
-def _locate(model: str) -> Path:
+def _locate(model: str, vet: hub.Vet) -> Path:
     if not model.strip():
         raise FirstwordError("The model's name is empty.")
     path = Path(model).expanduser() if model.startswith("~/") else Path(model)
@@ -38,9 +40,9 @@ def _locate(model: str) -> Path:
         return path
     name = _HUB_NAME.fullmatch(model)
     if name and name["file"]:
-        return hub.find_gguf(name["repository"], name["file"])
+        return hub.find_gguf(name["repository"], name["file"], vet)
     if name and not model.endswith(".gguf"):
-        return hub.find_folder(model)
+        return hub.find_folder(model, vet)
     raise FirstwordError(
         f"There is no file or folder {model!r}. "
         "A model on the hub is written owner/name, owner/name:Q4_K_M or owner/name:file.gguf."
