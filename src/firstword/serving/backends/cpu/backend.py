@@ -100,7 +100,7 @@ class CpuBackend:
         self._interrupt.set(interrupt)
 
     def export_page(self, page: int, window: bool = False) -> bytes:
-        return self._pool(window)[page].tobytes()
+        return bytes(self._pool(window)[page].data)
 
     def import_page(self, page: int, content: bytes | memoryview, window: bool = False) -> None:
         self._pool(window)[page] = np.frombuffer(content, np.uint8)

@@ -17,7 +17,7 @@ from firstword.serving.scheduling.sampling import Sampling
 from firstword.serving.scheduling.step import Draw, Segment, Step
 from firstword.settings import KvPrecision, Precision
 
-_MOST_DIVERGENCE = 0.003
+_MOST_DIVERGENCE = 0.002
 _CHUNK_TOKENS = 64
 
 
@@ -47,8 +47,9 @@ def measure_kv_divergence(
             logits = np.empty((len(tokens), architecture.vocabulary_size), np.float32)
             draws = [Draw(Sampling(), 0, given=0)] * len(tokens)
             backend.run(Step([Segment(0, start, tokens, range(pages), draws)]), logits)
-            logits -= logits.max(axis=1, keepdims=True)
-            yield logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+            for row in logits:  # One at a time, as a large vocabulary makes each copy large.
+                row -= row.max()
+                yield row - np.log(np.exp(row).sum())
 
     runs = zip(logprobs("q16"), logprobs("q16", nudge=0.999), logprobs("q8"), strict=True)
     total = sum(float(np.sum(np.exp(fine) * (nudged - coarse))) for fine, nudged, coarse in runs)
