@@ -18,24 +18,27 @@ from firstword.serving.scheduling.step import Sample
 from firstword.serving.scheduling.task import Finish, Task
 from firstword.serving.text.chat import Conversation
 from firstword.serving.text.detokenizer import Detokenizer
-from firstword.serving.text.layout import REASONING_MARKERS, Layout
+from firstword.serving.text.layout import MISTRAL_THINK, THINK, Layout
 from firstword.serving.text.parser import Kind, ReplyParser
 from firstword.serving.text.reasoning import ReasoningState
 from firstword.serving.text.stops import StopFilter
 from tests.text.templates import (
     ALWAYS_THINKING,
+    HARMONY,
     chat_template,
     end_token,
     vocabulary,
     vocabulary_size,
 )
 
-SEVERAL_TOKENS, ONE_TOKEN = REASONING_MARKERS
+SEVERAL_TOKENS, ONE_TOKEN = THINK, MISTRAL_THINK
+ASKED = [{"role": "user", "content": "?"}]
 
 
-def reply(text, stops, step_tokens):
-    tokens, parser = vocabulary().encode(text), ReplyParser(Layout(reasoning=SEVERAL_TOKENS))
-    detokenizer = Detokenizer(vocabulary(), starts_text=True)
+def reply(text, stops, step_tokens, layout=None, detokenizer=None):
+    tokens = vocabulary().encode(text)
+    parser = ReplyParser(layout or Layout(reasoning=SEVERAL_TOKENS))
+    detokenizer = detokenizer or Detokenizer(vocabulary(), starts_text=True)
     output = OutputProcessor(0, detokenizer, StopFilter(stops), parser, ReplyAccount(0))
     task = Task(0, Request(prompt=[1], max_tokens=len(tokens)), 1, group=0)
     for start in range(0, len(tokens), step_tokens):
@@ -109,7 +112,7 @@ def test_reasoning_is_closed_at_its_budget_and_an_answer_follows(markers, tokens
     assert vocabulary().spell(generate(budget(tokens, markers), wishes)).decode() == expected
 
 
-@given(st.sampled_from(REASONING_MARKERS), st.integers(0, 6), st.integers(0, 12))
+@given(st.sampled_from([SEVERAL_TOKENS, ONE_TOKEN]), st.integers(0, 6), st.integers(0, 12))
 def test_masks_past_drafts_are_those_of_one_token_at_a_time(markers, tokens, known):
     reply = generate(budget(tokens, markers), f"{markers.opening}a \U0001f9a9 c d e f")
     stepping, drafting, expected = budget(tokens, markers), budget(tokens, markers), []
@@ -122,17 +125,45 @@ def test_masks_past_drafts_are_those_of_one_token_at_a_time(markers, tokens, kno
     assert drafting.masks(reply[known:]) == expected[known:]
 
 
-def test_thinking_is_switched_off_even_where_the_template_ignores_the_switch():
+def processor_for(source, ends="<|im_end|>"):
     architecture = SimpleNamespace(vocabulary_size=vocabulary_size())
-    processor = Processor(
-        checkpoint=SimpleNamespace(architecture=architecture, end_tokens={end_token()}),
+    return Processor(
+        checkpoint=SimpleNamespace(architecture=architecture, end_tokens=vocabulary().encode(ends)),
         vocabulary=vocabulary(),
-        template=chat_template(ALWAYS_THINKING),
+        template=chat_template(source),
         context_tokens=99,
     )
 
+
+def test_a_call_ends_a_reply_in_channels_and_the_end_of_a_message_does_not():
+    ends = processor_for(HARMONY, "<|im_end|><|end|>").end_tokens
+    assert ends == set(vocabulary().encode("<|im_end|><|call|>"))
+
+
+def test_a_stop_is_not_looked_for_in_a_header():
+    processor, job = processor_for(HARMONY), Job(prompt=Conversation(ASKED))
+    layout = processor.layout(job, [])
+    text = "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>final<|message|>so a"
+    for step_tokens in (1, 99):
+        seen = reply(text, ["a"], step_tokens, layout, processor.detokenizer(job, layout))
+        assert seen[0] == ("a", "so ", "a")
+
+
+def test_reasoning_in_channels_cannot_go_on_past_its_budget():
+    processor, job = processor_for(HARMONY), Job(prompt=Conversation(ASKED), reasoning_budget=1)
+    layout = processor.layout(job, [])
+    assert layout.needs_grammar
+    held = processor.constraint(job, layout, processor.grammars.compile(layout))
+    assert vocabulary().spell(generate(held, "<|channel|>analysis<|message|>a<|message|> b")) == (
+        b"<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>final<|message|> b"
+    )
+
+
+def test_thinking_is_switched_off_even_where_the_template_ignores_the_switch():
+    processor = processor_for(ALWAYS_THINKING)
+
     def constraint(**options):
-        job = Job(prompt=Conversation([{"role": "user", "content": "?"}], **options))
+        job = Job(prompt=Conversation(ASKED, **options))
         return processor.constraint(
             job, processor.layout(job, processor.tokenize(job.prompt)), None
         )

@@ -10,7 +10,10 @@ from firstword.serving.text.vocabulary import Vocabulary
 from tests.conftest import SMALL_MODEL
 
 END = "<|im_end|>"
+_DEEPSEEK_CALLS = "<\uff5ctool\u2581calls\u2581begin\uff5c>"
 _MARKERS = ["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "[THINK]", "[/THINK]"]
+_MARKERS += [f"<|{name}|>" for name in ("start", "channel", "message", "end", "call", '"')]
+_MARKERS += ["<|tool_call|>", _DEEPSEEK_CALLS]
 _LISTING = "{% for tool in tools or [] %}TOOL {{ tool | tojson }};{% endfor %}"
 _INVITATION = "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
 
@@ -101,6 +104,85 @@ NO_RESULTS = _template(
 NO_TEXT_BESIDE_CALLS = HERMES.replace("{{ m.content }}", "{{ '' if m.tool_calls else m.content }}")
 NO_EMPTY_REPLY = _template(each_message=_insisting("m.content or m.role != 'assistant'", "Speak"))
 NEEDS_A_TOOL_LIST = HERMES.replace("tools or []", "tools")
+
+# These write calls in other syntaxes than JSON's.
+_EACH = "{% for key, value in f.arguments.items() %}"
+_VALUE = "{{ value if value is string else value | tojson }}"
+_PYTHONS_VALUE = "{{ value | tojson if value is iterable and value is not string else value }}"
+QWEN_CODER, QWEN_CODER_JSON = (
+    _template(
+        "<tool_call>\n<function={{ f.name }}>\n"
+        + _EACH
+        + "<parameter={{ key }}>\n"
+        + value
+        + "\n</parameter>\n{% endfor %}</function>\n</tool_call>",
+        joint="{{ '\\n' }}",
+    )
+    for value in (_PYTHONS_VALUE, _VALUE)
+)
+GLM_4_7 = _template(
+    "<tool_call>{{ f.name }}"
+    + _EACH
+    + "<arg_key>{{ key }}</arg_key><arg_value>"
+    + _VALUE
+    + "</arg_value>{% endfor %}</tool_call>"
+)
+MINICPM_5 = _template(
+    '<function name="{{ f.name }}">' + _EACH + '<param name="{{ key }}">'
+    "{{ '<![CDATA[' ~ value ~ ']]>' if value is string and '<' in value else value }}"
+    "</param>{% endfor %}</function>",
+    joint="{{ '\\n' }}",
+)
+PYTHONIC = _template(  # It escapes nothing.
+    "{{ f.name }}(" + _EACH + "{{ key }}="
+    """{{ "'" ~ value ~ "'" if value is string else """
+    "value | tojson if value is mapping else value }}"
+    "{{ ', ' if not loop.last }}{% endfor %})",
+    opening="<|tool_call_start|>[",
+    joint=", ",
+    closing="]<|tool_call_end|>",
+)
+PYTHONIC_BARE = _template(
+    "{{ f.name }}(" + _EACH + "{{ key }}={{ value | tojson }}{% endfor %})",
+    opening="[",
+    closing="]",
+)
+GEMMA_4 = (  # It puts text after the calls, and only its invitation has an empty thought.
+    """{% macro show(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}{{ '{' }}"""
+    "{% for k, x in v | dictsort %}{{ k }}:{{ show(x) }}{{ ',' if not loop.last }}{% endfor %}}"
+    "{% elif v is iterable %}[{% for x in v %}{{ show(x) }}{{ ',' if not loop.last }}{% endfor %}]"
+    "{% else %}{{ v | lower if v is boolean else v }}{% endif %}{% endmacro %}"
+    + _LISTING
+    + "{% for m in messages %}<|im_start|>{{ m.role }}:{% if m.reasoning_content %}"
+    "<|channel>thought\n{{ m.reasoning_content }}\n<channel|>{% endif %}"
+    "{% for c in m.tool_calls %}<|tool_call>call:{{ c.function.name }}"
+    "{{ show(c.function.arguments) }}<tool_call|>{% endfor %}{{ m.content }}<|im_end|>{% endfor %}"
+    + _INVITATION
+    + "{{ '<|channel>thought\\n<channel|>' if not enable_thinking }}"
+)
+HARMONY = (  # It reads one call a message, and names a result after the latest.
+    "Effort: {{ reasoning_effort }}." + _LISTING + "{% set latest = namespace() %}"
+    "{% for m in messages %}{% if m.tool_calls %}{% set latest.f = m.tool_calls[0].function %}"
+    "{% if m.thinking or m.content %}<|start|>assistant<|channel|>analysis<|message|>"
+    "{{ m.thinking or m.content }}<|end|>{% endif %}"
+    "<|start|>assistant to=functions.{{ latest.f.name }}<|channel|>commentary json<|message|>"
+    "{{ latest.f.arguments | tojson }}<|call|>{% else %}"
+    "<|start|>{{ latest.f.name if m.role == 'tool' else m.role }}"
+    "{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>"
+    "{% endif %}{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
+)
+
+# These drop the calls of a message.
+SMOLLM_3 = (
+    "{% for tool in xml_tools %}{{ tool }}{% endfor %}"
+    "{{ 'Write <tool_call> and an <args-json-object>.' if xml_tools }}{# <think> #}" + PLAIN
+)
+GRANITE_3_1 = _LISTING + "{{ 'Write <|tool_call|>.' if tools }}<|end_of_role|>" + PLAIN
+DEEPSEEK_V3 = _template(  # It lists no tools, and fails on arguments that are not a text.
+    each_message="{% for c in m.tool_calls %}"
+    + _DEEPSEEK_CALLS
+    + "{{ '```json' + c.function.arguments }}{% endfor %}"
+)
 
 
 @cache

@@ -36,7 +36,7 @@ SYNTAXES = {
 
 @pytest.mark.parametrize(("name", "syntax"), SYNTAXES.items())
 def test_a_template_shows_its_own_call_syntax(name, syntax):
-    assert chat_template(getattr(templates, name)).own_syntax == syntax
+    assert chat_template(getattr(templates, name)).syntax == (syntax or calls.GENERIC)
 
 
 @pytest.mark.parametrize("name", SYNTAXES)

@@ -7,23 +7,22 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from firstword.errors import InvalidRequest
-from firstword.serving.text.calls import HERMES, LLAMA_3, SYNTAXES
+from firstword.serving.text.calls import HERMES, LLAMA_3
 from firstword.serving.text.constraints import GrammarCompiler
-from firstword.serving.text.layout import REASONING_MARKERS, Layout, OutputConstraints, Schema
+from firstword.serving.text.layout import THINK, Layout, OutputConstraints, Schema
 from firstword.serving.text.parser import ReplyParser
 from firstword.serving.text.vocabulary import Vocabulary
 from tests.text.templates import end_token, vocabulary, vocabulary_size
-from tests.text.test_parser import LIKE_LLAMA_CALLS, spaced
+from tests.text.test_parser import JSON_SYNTAXES, LIKE_LLAMA_CALLS, spaced
 
 UNIT = {"type": "object", "properties": {"unit": {"enum": ["C", "°F"]}}, "required": ["unit"]}
 FUNCTIONS = {"heat": Schema(UNIT), "heat_up": Schema({"additionalProperties": False})}
 CELSIUS = '{"unit": "C"}'
-THINK = REASONING_MARKERS[0]
 
 
 @cache
 def compiler():
-    shown = vocabulary().encode("[TOOL_CALLS][ARGS]<|python_tag|>")
+    shown = vocabulary().encode("".join(text for each in JSON_SYNTAXES for text in each.literals))
     return GrammarCompiler(vocabulary(), vocabulary_size(), {end_token()}, shown)
 
 
@@ -52,7 +51,7 @@ def babble(held, words, end, seed):
     return words.spell(tokens).decode()
 
 
-@pytest.mark.parametrize("syntax", SYNTAXES)
+@pytest.mark.parametrize("syntax", JSON_SYNTAXES)
 @pytest.mark.parametrize("one_call", [False, True])
 def test_even_random_tokens_make_calls_that_can_be_read(syntax, one_call):
     layout = Layout(
@@ -70,7 +69,7 @@ def test_even_random_tokens_make_calls_that_can_be_read(syntax, one_call):
     assert (max(counts) > 1) == bool(syntax.to_next_name and not one_call)
 
 
-@pytest.mark.parametrize("syntax", SYNTAXES)
+@pytest.mark.parametrize("syntax", JSON_SYNTAXES)
 def test_text_is_free_until_it_starts_a_call(syntax):
     call, wrong = syntax.write("heat", CELSIUS), syntax.write("heat", '{"unit": "K"}')
     for reply in ("", "No need.", "{ <tool> [TOOL]", call):
@@ -81,7 +80,7 @@ def test_text_is_free_until_it_starts_a_call(syntax):
     assert accepts("Wait. " + wrong, syntax, functions=FUNCTIONS) == (not syntax.after_text)
 
 
-@pytest.mark.parametrize("syntax", SYNTAXES)
+@pytest.mark.parametrize("syntax", JSON_SYNTAXES)
 def test_with_no_function_allowed_no_call_can_start(syntax):
     assert accepts("No need.", syntax, functions={})
     assert not accepts(syntax.write("heat", CELSIUS), syntax, functions={})
@@ -100,7 +99,7 @@ def test_reasoning_is_free_and_what_follows_is_not(reasoning):
         assert not accepts(reasoning + wrong, reasoning=THINK, **constraints)
 
 
-@pytest.mark.parametrize("syntax", SYNTAXES)
+@pytest.mark.parametrize("syntax", JSON_SYNTAXES)
 def test_a_format_beside_tools_allows_either(syntax):
     call = ("<|python_tag|>" if syntax is LLAMA_3 else "") + syntax.write("heat", CELSIUS)
     for reply, right in (('{"name": "Ann"}', True), ("[1]", True), (call, True), ("Warm.", False)):
@@ -245,7 +244,7 @@ def continues(written, rest, syntax=HERMES, **constraints):
     return held.failure is None and (mask is None or end_token() in allowed(mask))
 
 
-@pytest.mark.parametrize("syntax", SYNTAXES)
+@pytest.mark.parametrize("syntax", JSON_SYNTAXES)
 @pytest.mark.parametrize("must_call", [False, True])
 def test_a_call_is_continued_under_its_schema_wherever_it_was_left(syntax, must_call):
     call = syntax.write("heat", '{"unit":"°F"}')

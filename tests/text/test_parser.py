@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis.strategies import dictionaries, integers, lists, sampled_from, text
 
 from firstword.serving.text.calls import HERMES, LLAMA_3, MISTRAL_MARKED, SYNTAXES
-from firstword.serving.text.layout import REASONING_MARKERS, Layout, OutputConstraints, Schema
+from firstword.serving.text.layout import THINK, Layout, OutputConstraints, Schema
 from firstword.serving.text.parser import Kind, ReplyParser
 
+JSON_SYNTAXES = [syntax for syntax in SYNTAXES if not syntax.fields and not syntax.channels]
 TOOLS = OutputConstraints(functions={"f": Schema({})})
-THINK = REASONING_MARKERS[0]
 AWKWARD = text(sampled_from(list('{}"\\ é]\n')), max_size=6) | sampled_from(HERMES.literals)
 
 
@@ -28,7 +28,11 @@ def read(layout, reply, cuts=()):
     return told
 
 
-@given(sampled_from(SYNTAXES), lists(dictionaries(AWKWARD, AWKWARD), min_size=1), lists(integers()))
+@given(
+    sampled_from(JSON_SYNTAXES),
+    lists(dictionaries(AWKWARD, AWKWARD), min_size=1),
+    lists(integers()),
+)
 def test_thought_text_and_calls_are_told_apart_however_the_text_is_cut(syntax, arguments, cuts):
     written = [json.dumps(each) for each in arguments[: None if syntax.to_next_name else 1]]
     calls = (syntax.to_next_name or "").join(f"f{syntax.to_arguments}{each}" for each in written)
@@ -76,7 +80,7 @@ def spaced(text, space):
     return re.sub(r"\s*([{}:,])\s*", lambda found: space + found[1] + space, text).strip()
 
 
-@pytest.mark.parametrize("syntax", SYNTAXES)
+@pytest.mark.parametrize("syntax", JSON_SYNTAXES)
 @pytest.mark.parametrize("space", ["", " ", "\n    ", "\r\n\t"])
 def test_a_call_is_read_with_any_white_space(syntax, space):
     for opening in syntax.openings:
@@ -109,7 +113,7 @@ def test_such_an_answer_is_held_back_only_while_it_may_be_a_call():
     assert [piece.text for piece in parser.add("A")] == ['{"name": "A']
 
 
-@pytest.mark.parametrize("syntax", SYNTAXES)
+@pytest.mark.parametrize("syntax", JSON_SYNTAXES)
 def test_a_continued_call_comes_whole_wherever_it_was_left(syntax):
     words = "I will look.\n" if syntax.after_text else ""
     reply = words + syntax.write("f", arguments := r'{"a": "\"}"}')

@@ -12,6 +12,7 @@ from firstword.serving.engine.reasoning_budget import ReasoningBudget, Reasoning
 from firstword.serving.models.checkpoint import Checkpoint
 from firstword.serving.scheduling.request import Constraint, Request
 from firstword.serving.scheduling.sampling import Sampling
+from firstword.serving.text.calls import GENERIC
 from firstword.serving.text.chat import ChatTemplate, Conversation
 from firstword.serving.text.constraints import GrammarCompiler
 from firstword.serving.text.detokenizer import Detokenizer
@@ -36,9 +37,14 @@ class Processor:
         return self.template.markers if self.template else frozenset()
 
     @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        listed = frozenset(self.checkpoint.end_tokens)
+        return self.template.end_tokens(listed) if self.template else listed
+
+    @cached_property
     def grammars(self) -> GrammarCompiler:
         size = self.checkpoint.architecture.vocabulary_size
-        return GrammarCompiler(self.vocabulary, size, self.checkpoint.end_tokens, self.markers)
+        return GrammarCompiler(self.vocabulary, size, self.end_tokens, self.markers)
 
     @cached_property
     def infill(self) -> Infill | None:
@@ -84,16 +90,16 @@ class Processor:
         last = job.prompt.messages[-1] if job.prompt.unfinished else {}
         begun = last["content"] if last.get("role") == "assistant" else ""
         layout = self._template().layout(job.constraints, tokens, begun)
-        if job.parse_reasoning:
-            return layout
-        return replace(layout, reasoning=None, starts_in_reasoning=False)
+        if not job.parse_reasoning:
+            return Layout(job.constraints, GENERIC if layout.syntax.channels else layout.syntax)
+        if layout.syntax.channels and self._budget(job) is not None and not layout.needs_grammar:
+            # Only a grammar keeps the model from opening its reasoning again.
+            return replace(layout, constraints=replace(job.constraints, functions={}))
+        return layout
 
     def constraint(self, job: Job, layout: Layout, grammar: Constraint | None) -> Constraint | None:
         """The grammar, and the budget of a reply that can think."""
-        if layout.reasoning is None or not isinstance(job.prompt, Conversation):
-            return grammar
-        tokens = 0 if self._template().forbids_thinking(job.prompt) else job.reasoning_budget
-        if tokens is None:
+        if layout.reasoning is None or (tokens := self._budget(job)) is None:
             return grammar
         start = ReasoningState.at_start(layout)
         return ReasoningBudget(tokens, start, self._reasoning_masks, grammar)
@@ -118,7 +124,7 @@ class Processor:
             arrival_s=arrival_s,
             purpose=job.purpose,
             sampling=job.sampling,
-            end_tokens=job.stop_tokens.union(() if job.ignore_eos else self.checkpoint.end_tokens),
+            end_tokens=job.stop_tokens.union(() if job.ignore_eos else self.end_tokens),
             min_tokens=job.min_tokens,
             constraint=constraint,
             targets=job.targets,
@@ -130,7 +136,8 @@ class Processor:
 
     def detokenizer(self, job: Job, layout: Layout) -> Detokenizer:
         starts_text = isinstance(job.prompt, Conversation) and not job.prompt.unfinished
-        shown = self.markers if layout.needs_grammar or layout.reasoning else frozenset()
+        has_parts = layout.needs_grammar or layout.reasoning or layout.syntax.channels
+        shown = self.markers if has_parts or not job.parse_reasoning else frozenset()
         return Detokenizer(self.vocabulary, starts_text=starts_text, shown=shown)
 
     def check_tokens(self, tokens: Collection[int], param: str) -> None:
@@ -149,7 +156,13 @@ class Processor:
     @cached_property
     def _reasoning_masks(self) -> ReasoningMasks:
         size = self.checkpoint.architecture.vocabulary_size
-        return ReasoningMasks(self.vocabulary, size, self.checkpoint.end_tokens, self.markers)
+        return ReasoningMasks(self.vocabulary, size, self.end_tokens, self.markers)
+
+    def _budget(self, job: Job) -> int | None:
+        forbidden = isinstance(job.prompt, Conversation) and self._template().forbids_thinking(
+            job.prompt
+        )
+        return 0 if forbidden else job.reasoning_budget
 
     def _encode(self, text: str, *, add_start: bool) -> list[int]:
         """A prompt with far more tokens than fit is not read to its end."""

@@ -9,21 +9,27 @@ from enum import Flag, auto
 from itertools import groupby
 from operator import itemgetter
 
+from firstword.serving.text.calls import CallSyntax
 from firstword.serving.text.messages import (
     Message,
     merged,
     results_in_words,
     with_calls_in_words,
     with_one_call_each,
+    with_result_after_each_call,
     with_text_apart_from_calls,
 )
 
 
 class Bridge(Flag):
     EMPTY_TOOL_LIST = auto()  # The template loops over the tools, even if there are none.
-    CALLS_IN_WORDS = auto()
+    TOOLS_IN_WORDS = auto()  # It does not list them.
+    CALLS_IN_CONTENT = auto()
+    CALLS_IN_WORDS = auto()  # Likewise, and their results are the user's.
     ONE_CALL_EACH = auto()
-    TEXT_BEFORE_CALLS = auto()  # In their turn. It is put there once the template has run.
+    RESULT_AFTER_EACH_CALL = auto()  # The template names a result after the latest call.
+    REASONING_BEFORE_CALLS = auto()  # It is put there once the template has run, as is the next.
+    TEXT_BEFORE_CALLS = auto()  # In their turn.
     TEXT_APART_FROM_CALLS = auto()  # In a turn of its own.
     STRAY_RESULTS_AS_USER = auto()  # Those that follow no call.
     MERGE_SYSTEMS = auto()
@@ -53,6 +59,7 @@ _TAKING_TURNS = (
 )
 STRICTEST = (
     _TAKING_TURNS,
+    Bridge.TOOLS_IN_WORDS | Bridge.EMPTY_TOOL_LIST,  # It may fail on a schema that is new to it.
     _TAKING_TURNS | Bridge.SYSTEM_AS_USER,
     _TAKING_TURNS | Bridge.SYSTEM_AS_USER | Bridge.CALLS_IN_WORDS,
 )
@@ -73,12 +80,14 @@ _EMPTY_TURNS = {
 }
 
 
-def bridged(messages: Iterable[Message], bridges: Bridge) -> list[Message]:
+def bridged(messages: Iterable[Message], bridges: Bridge, syntax: CallSyntax) -> list[Message]:
     if Bridge.CALLS_IN_WORDS in bridges:
-        messages = with_calls_in_words(messages)
+        messages = with_calls_in_words(messages, syntax)
     messages = _with_empty_turns(_merged(_recast(list(messages), bridges), bridges), bridges)
     if Bridge.ONE_CALL_EACH in bridges:
         messages = with_one_call_each(messages)
+    if Bridge.RESULT_AFTER_EACH_CALL in bridges:
+        messages = with_result_after_each_call(messages)
     if Bridge.TEXT_APART_FROM_CALLS in bridges:
         messages = with_text_apart_from_calls(messages)
     if Bridge.SPACE_FOR_EMPTY_REPLY in bridges:

@@ -1,22 +1,28 @@
 """Renders a conversation with the model's own chat template."""
 
 import re
-import secrets
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from firstword.errors import InvalidRequest
 from firstword.serving.text.bridges import STRICTEST, Bridge, bridged
-from firstword.serving.text.calls import GENERIC, HERMES, SYNTAXES, CallSyntax
+from firstword.serving.text.calls import GENERIC, CallSyntax
 from firstword.serving.text.cancellation import Cancelled
 from firstword.serving.text.jinja import JinjaTemplate
-from firstword.serving.text.layout import REASONING_MARKERS, Layout, OutputConstraints
+from firstword.serving.text.layout import Layout, OutputConstraints, reasoning_markers
+from firstword.serving.text.leads import Leads
 from firstword.serving.text.markers import tags_in
-from firstword.serving.text.messages import Message, Tool, with_short_ids, with_tools_in_words
-from firstword.serving.text.probes import PROBE_TOOL, conversation_of, find_bridges
+from firstword.serving.text.messages import (
+    Message,
+    Tool,
+    with_arguments_as_objects,
+    with_calls_in_content,
+    with_short_ids,
+    with_tools_in_words,
+)
+from firstword.serving.text.probes import PROBE_TOOL, conversation_of, find_bridges, find_syntax
 from firstword.serving.text.vocabulary import Vocabulary
 
 # Some coding agents start every system prompt with a line like this, different each time. It means
@@ -24,6 +30,7 @@ from firstword.serving.text.vocabulary import Vocabulary
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 _NEXT_WORDS = "\ufdd2"
 _TAIL_TOKENS = 16  # Enough to spell a reasoning marker and the blanks after it.
+_TOOLS_NAMES = "tools", "xml_tools"  # The variables in which templates take them.
 _USUAL_TAGS = "<think> [THINK] <tool_call> <tool_response> [TOOL_CALLS] [TOOL_RESULTS] [ARGS]"
 
 
@@ -62,27 +69,36 @@ class ChatTemplate:
     ) -> None:
         """`defaults` are for the variables that a conversation does not set."""
         self._template = JinjaTemplate(source, named_tokens)
-        self._vocabulary, self._defaults = vocabulary, defaults or {}
-        self._reasoning = next((m for m in REASONING_MARKERS if m.is_in(source)), None)
+        self._vocabulary, self._defaults = vocabulary, _escaped(vocabulary, defaults or {})
         self._tags = vocabulary.escaper(tags_in(f"{source} {_USUAL_TAGS}"))
-        self.own_syntax = self._find_syntax()
+        self.syntax, self._tools_name = GENERIC, "tools"
+        self.syntax, given = self._find_syntax(source)
+        self._reasoning = reasoning_markers(self.syntax, source)
+        given |= self._bridges_for_replies(given)
         # By whether tools are offered, since templates often take another path then.
-        self.bridges = {False: self._find_bridges([]), True: self._find_bridges([PROBE_TOOL])}
+        self.bridges = {
+            bool(tools): self._find_bridges(given, tools) for tools in ([], [PROBE_TOOL])
+        }
 
     @property
     def markers(self) -> frozenset[int]:
         """The control tokens that a reply's text must keep, to be parsed as reasoning and calls."""
-        literals = list((self.own_syntax or GENERIC).literals)
+        literals = self.syntax.literals
         if self._reasoning:
             literals += [self._reasoning.opening, self._reasoning.closing]
         tokens = self._vocabulary.encode(" ".join(literals))
         return frozenset(filter(self._vocabulary.is_control, tokens))
 
+    def end_tokens(self, listed: frozenset[int]) -> frozenset[int]:
+        """Those that a checkpoint lists, put right by what the syntax needs."""
+        own = (self._vocabulary.token_for(marker) for marker in self.syntax.ends)
+        ends = listed.union(token for token in own if token is not None)
+        return ends - self.markers if self.syntax.channels else ends
+
     def render(self, conversation: Conversation) -> str:
         if conversation.unfinished:
             return self._until_next_words(conversation.extended_by(_NEXT_WORDS))
-        messages = list(map(self._with_tags_as_text, conversation.without_billing_line().messages))
-        conversation, refusals = replace(conversation, messages=messages), []
+        conversation, refusals = self._as_text(conversation.without_billing_line()), []
         needed = self.bridges[bool(conversation.tools)]
         # A refusal may depend on something that no probe has.
         for bridges in dict.fromkeys(needed | more for more in (Bridge(0), *STRICTEST)):
@@ -110,17 +126,17 @@ class ChatTemplate:
 
         `begun` is the text of the message that the reply continues.
         """
-        layout, reasoning = (
-            partial(Layout, constraints, self.own_syntax or GENERIC),
-            self._reasoning,
-        )
+        layout, reasoning = partial(Layout, constraints, self.syntax), self._reasoning
         if reasoning is None:
             return layout(written=begun)
+        tail = self._vocabulary.spell(prompt[-_TAIL_TOKENS:]).decode(errors="ignore").rstrip()
+        if channels := self.syntax.channels:
+            is_answering = begun or tail.endswith(channels.answer)
+            return layout(written=channels.answer + begun) if is_answering else layout(reasoning)
         if begun.lstrip().startswith(reasoning.opening) and reasoning.closing not in begun:
             return layout(reasoning, starts_in_reasoning=True)
         if reasoning.closing in begun:
             return layout(written=begun.partition(reasoning.closing)[2].lstrip())
-        tail = self._vocabulary.spell(prompt[-_TAIL_TOKENS:]).decode(errors="ignore").rstrip()
         if begun.strip() or tail.endswith(reasoning.closing):
             return layout(written=begun)
         return layout(reasoning, tail.endswith(reasoning.opening))
@@ -132,83 +148,122 @@ class ChatTemplate:
     def _until_next_words(self, conversation: Conversation) -> str:
         return self.render(conversation).rpartition(_NEXT_WORDS)[0]
 
+    def _as_text(self, conversation: Conversation) -> Conversation:
+        """From here on, every marker in it is one that a bridge or the template has put there."""
+        escaped = partial(_escaped, self._vocabulary)
+        return replace(
+            conversation,
+            messages=escaped(list(map(self._with_tags_as_text, conversation.messages))),
+            tools=escaped(conversation.tools),
+            variables=escaped(conversation.variables),
+        )
+
     def _with_tags_as_text(self, message: Message) -> Message:
         """The assistant's own tags keep their meaning, and so do those that the system teaches."""
         if message["role"] not in ("user", "tool") or not isinstance(message["content"], str):
             return message
         return {**message, "content": self._tags.escape(message["content"])}
 
-    def _find_bridges(self, tools: Sequence[Tool]) -> Bridge:
+    def _find_syntax(self, source: str) -> tuple[CallSyntax, Bridge]:
+        """A model has its own if its template lists tools, or if it has a token to open a call."""
+        for self._tools_name in _TOOLS_NAMES:
+            if lists_tools := "listed_tool" in self._probe(conversation_of("u")):
+                break
+        else:
+            self._tools_name = _TOOLS_NAMES[0]
+        if found := find_syntax(self._probe, source):
+            syntax, bridges = found
+            if lists_tools:
+                return found
+            if self._vocabulary.token_for(syntax.openings[0].trigger) is not None:
+                return syntax, bridges | Bridge.TOOLS_IN_WORDS
+        return GENERIC, Bridge.TOOLS_IN_WORDS | Bridge.CALLS_IN_WORDS
+
+    def _bridges_for_replies(self, given: Bridge) -> Bridge:
+        """Those with which a reply that calls comes back as the model writes it."""
+        bridges, markers = Bridge(0), self._reasoning
+        if self.syntax.to_next_name is None:
+            bridges |= Bridge.ONE_CALL_EACH
+        if self.syntax.channels:
+            bridges |= Bridge.TEXT_BEFORE_CALLS | Bridge.RESULT_AFTER_EACH_CALL
+        if markers and Bridge.CALLS_IN_WORDS not in given:
+            asked, called, answered = conversation_of("ucr")
+            thought = [asked, {**called, "reasoning_content": "probed_thought"}, answered]
+            prompt = self._probe([asked], enable_thinking=True)
+            history = self._probe(thought, enable_thinking=True)
+            if prompt and history.startswith(prompt) and "probed_thought" not in history:
+                bridges |= Bridge.REASONING_BEFORE_CALLS
+        return bridges
+
+    def _find_bridges(self, given: Bridge, tools: Sequence[Tool]) -> Bridge:
         def render(bridges: Bridge, messages: Sequence[Message]) -> str:
             return self._render_with(bridges, Conversation(messages, tools))
 
-        if self.own_syntax is None:
-            return find_bridges(render, Bridge.CALLS_IN_WORDS, tools)
-        one_call = self.own_syntax.to_next_name is None
-        return find_bridges(render, Bridge.ONE_CALL_EACH if one_call else Bridge(0), tools)
+        return find_bridges(render, given, tools)
+
+    def _probe(self, messages: Sequence[Message], /, **variables: Any) -> str:
+        """Unbridged, and with a tool. Empty if the template refuses."""
+        try:
+            return self._run(Conversation(messages, [PROBE_TOOL], variables))
+        except Cancelled:
+            raise
+        except Exception:
+            return ""
 
     def _render_with(self, bridges: Bridge, conversation: Conversation) -> str:
-        messages, tools, syntax = conversation.messages, conversation.tools, self.own_syntax
-        if syntax is None:
-            messages, tools = with_tools_in_words(messages, tools), ()
-        if syntax and syntax.short_ids:
+        messages, tools, syntax = conversation.messages, conversation.tools, self.syntax
+        if Bridge.TOOLS_IN_WORDS in bridges:
+            messages, tools = with_tools_in_words(messages, tools, syntax), ()
+        if syntax.short_ids:
             messages = list(with_short_ids(messages))
-        conversation = replace(conversation, messages=bridged(messages, bridges), tools=tools)
-        run = partial(self._run, no_tools=[] if Bridge.EMPTY_TOOL_LIST in bridges else None)
-        if syntax and Bridge.TEXT_BEFORE_CALLS in bridges:
-            return self._with_text_before_calls(run, conversation, syntax)
-        return run(conversation)
-
-    def _with_text_before_calls(
-        self, run: Callable[[Conversation], str], conversation: Conversation, syntax: CallSyntax
-    ) -> str:
-        """A label on each first call's name shows where, in the prompt, its text belongs."""
-        label, texts, messages = secrets.token_hex(8), list[str](), []
-        for message in conversation.messages:
-            if (calls := message.get("tool_calls")) and message["content"].strip():
-                function = calls[0]["function"]
-                function = {**function, "name": f"{label}{len(texts)}_{function['name']}"}
-                texts.append(self._escaped(message["content"]) + "\n" * (syntax is HERMES))
-                calls = [{**calls[0], "function": function}, *calls[1:]]
-                message = {**message, "content": "", "tool_calls": calls}
-            messages.append(message)
-        prompt = run(replace(conversation, messages=messages))
-        if not texts:
-            return prompt
-        first, *rest = re.split(rf"{label}(\d+)_", prompt)
-        pieces, opening = [first], syntax.literals[0]
-        for number, following in zip(rest[::2], rest[1::2], strict=True):
-            if pieces[-1].endswith(opening):
-                pieces[-1] = pieces[-1].removesuffix(opening) + texts[int(number)] + opening
-            pieces.append(following)
-        return "".join(pieces)
-
-    def _find_syntax(self) -> CallSyntax | None:
-        """A template has one if it lists a tool, and writes a call in a way that we can read."""
-        with suppress(Exception):
-            text = self._run(Conversation(conversation_of("ucr"), [PROBE_TOOL]))
-            for syntax in SYNTAXES:
-                signs = syntax.literals[0] + "called_tool", syntax.to_arguments + '{"key"'
-                if all(sign in text for sign in ("listed_tool", *signs)):
-                    return syntax
-        return None
-
-    def _run(self, conversation: Conversation, no_tools: Sequence[Tool] | None = None) -> str:
-        variables = {**conversation.implied, **self._defaults, **conversation.variables}
-        return self._template.render(
-            {
-                **self._escaped(variables),
-                "messages": self._escaped(conversation.messages),
-                "tools": self._escaped(conversation.tools) or no_tools,
-                "add_generation_prompt": conversation.add_generation_prompt,
-            }
+        if syntax.fields:
+            messages = list(with_arguments_as_objects(messages))
+        leads = Leads(syntax, self._reasoning, bridges, partial(self._invitation, conversation))
+        messages = list(leads.labelled(bridged(messages, bridges, syntax)))
+        if Bridge.CALLS_IN_CONTENT in bridges:
+            messages = list(with_calls_in_content(messages, syntax))
+        no_tools: list[Tool] | None = [] if Bridge.EMPTY_TOOL_LIST in bridges else None
+        return leads.put_in(
+            self._run(replace(conversation, messages=messages, tools=tools), no_tools)
         )
 
-    def _escaped(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._vocabulary.escape(value)
-        if isinstance(value, Mapping):
-            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._escaped(item) for item in value]
-        return value
+    def _invitation(self, conversation: Conversation, shape: str) -> str:
+        """The prompt for a conversation of that shape, under this one's variables."""
+        return self._probe(conversation_of(shape), **self._variables(conversation))
+
+    def _variables(self, conversation: Conversation) -> dict[str, Any]:
+        variables = {**conversation.implied, **self._defaults, **conversation.variables}
+        if "enable_thinking" in variables:
+            variables.setdefault("thinking", variables["enable_thinking"])
+        if channels := self.syntax.channels:
+            if variables.get("enable_thinking") is False:
+                variables.setdefault("reasoning_effort", "none")
+            for lacking, nearest in channels.efforts:
+                if variables.get("reasoning_effort") == lacking:
+                    variables["reasoning_effort"] = nearest
+        return variables
+
+    def _run(self, conversation: Conversation, no_tools: Sequence[Tool] | None = None) -> str:
+        messages = [  # Templates know reasoning under two names.
+            {**m, "thinking": m["reasoning_content"]} if m.get("reasoning_content") else m
+            for m in conversation.messages
+        ]
+        variables = {
+            **self._variables(conversation),
+            "messages": messages,
+            "tools": conversation.tools or no_tools,
+            "add_generation_prompt": conversation.add_generation_prompt,
+        }
+        if conversation.tools:
+            variables[self._tools_name] = conversation.tools
+        return self.syntax.as_generated(self._template.render(variables))
+
+
+def _escaped(vocabulary: Vocabulary, value: Any) -> Any:
+    if isinstance(value, str):
+        return vocabulary.escape(value)
+    if isinstance(value, Mapping):
+        return {_escaped(vocabulary, k): _escaped(vocabulary, item) for k, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_escaped(vocabulary, item) for item in value]
+    return value

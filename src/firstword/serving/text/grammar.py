@@ -1,15 +1,18 @@
 """Writes a reply's layout as a grammar, in llguidance's dialect of Lark."""
 
-import json
 import math
 from collections.abc import Collection, Iterator, Mapping
+from itertools import takewhile
+from operator import eq
 from time import thread_time
 
-from firstword.serving.text.calls import words_of
+from firstword.serving.text.calls import CallSyntax, Channels, words_of
 from firstword.serving.text.layout import Layout, Schema
+from firstword.serving.text.schemas.fields import FieldWriter
 from firstword.serving.text.schemas.rules import JsonStyle, RuleWriter
 from firstword.serving.text.schemas.shapes import ValueSlot
 from firstword.serving.text.schemas.shaping import find_shapes
+from firstword.serving.text.schemas.spelling import literal as _quoted
 from firstword.serving.text.schemas.subschemas import SchemaReader, TooComplex, refusal, size_bytes
 from firstword.serving.text.schemas.terminals import Terminals
 
@@ -50,8 +53,14 @@ class LayoutGrammar:
     def write(self, loosened: Collection[str] = ()) -> list[str]:
         """The schemas of the rules in `loosened` give way to their types."""
         layout, constraints = self._layout, self._layout.constraints
-        rules = [*_TERMINALS, *_start(layout, "body" if constraints.is_free else "GAP? body")]
-        rules += _free_body(layout) if constraints.is_free else _fixed_body(layout)
+        if channels := layout.syntax.channels:
+            rules = [*_start(layout, f"{_quoted(channels.restart)} body")]
+            rules += _messages(layout, channels)
+        elif constraints.is_free:
+            rules = [*_start(layout, "body"), *_free_body(layout)]
+        else:
+            rules = [*_start(layout, "GAP? body"), *_fixed_body(layout)]
+        rules += _TERMINALS
         if constraints.functions:
             rules += _calls(layout)
         roots = {rule: root for rule, root in self._roots.items() if rule not in loosened}
@@ -81,7 +90,7 @@ class LayoutGrammar:
         while len(texts) < copies:
             rules = list(outer)
             for rule, root in roots.items():
-                writer = RuleWriter(rule, self._terminals, self._style(rule), len(texts))
+                writer = self._writer(rule, copy=len(texts))
                 rules += writer.write(root)
                 copies = max(copies, writer.copies)
             texts.append("\n".join([*rules, *self._terminals.definitions_for("\n".join(rules))]))
@@ -89,39 +98,48 @@ class LayoutGrammar:
                 raise TooComplex
         return texts
 
-    def _style(self, rule: str) -> JsonStyle:
+    def _writer(self, rule: str, copy: int) -> RuleWriter:
         """Arguments are spaced as a template will write the call, so that they stay cached."""
         layout, strict = self._layout, self.schemas[rule][1].strict
         if rule == "answer":
             space: str | None = _ANY_SPACE if layout.written else _ANSWER_SPACE
         else:
             space = _ANY_SPACE if layout.any_spacing else None
-        return JsonStyle(space=space, keeps_order=strict and rule == "answer", strict=strict)
+        style = JsonStyle(space=space, keeps_order=strict and rule == "answer", strict=strict)
+        if rule != "answer" and layout.syntax.fields:
+            return FieldWriter(rule, self._terminals, style, copy, layout.syntax.fields)
+        return RuleWriter(rule, self._terminals, style, copy)
 
 
 def _start(layout: Layout, after_reasoning: str) -> Iterator[str]:
     if layout.reasoning is None:
         yield "start: body"
         return
-    opening = "" if layout.starts_in_reasoning else _quoted(layout.reasoning.opening)
+    opening = "" if layout.starts_in_reasoning else _to_reasoning(layout)
     yield f"start: reasoning {after_reasoning}" + (" | body" if opening else "")
     yield f"reasoning[lazy]: {opening} ANY {_quoted(layout.reasoning.closing)}"
+
+
+def _to_reasoning(layout: Layout) -> str:
+    assert layout.reasoning
+    return r'"\n"? ' * (not layout.syntax.channels) + _quoted(layout.reasoning.opening)
 
 
 def _free_body(layout: Layout) -> Iterator[str]:
     """Any text, until it starts a call. With no function to call, it cannot start one."""
     before = "ANY" if layout.calls_after_text else "BLANKS"
-    not_reasoning = f" & ~({_quoted(layout.reasoning.opening)} ANY)" if layout.reasoning else ""
-    functions = layout.constraints.functions or {}
-    ways = " | ".join(_joined(way, "BLANKS") for way in layout.syntax.ways_to_arguments)
+    not_reasoning = f" & ~({_to_reasoning(layout)} ANY)" if layout.reasoning else ""
+    syntax, functions = layout.syntax, layout.constraints.functions or {}
+    ways = " | ".join(_joined(way, "BLANKS") for way in syntax.ways_to_arguments)
     signs, bodies = [], ["TEXT?"]
     for number, opening in enumerate(layout.openings):
         if opening.tentative:
             lead = _joined(opening.trigger + opening.to_name, "BLANKS")
-            signs.append(f'{lead} /[^"]*/ ({ways}) BLANKS "{{"')
+            names = ["/[A-Za-z0-9_.]+/", *map(_quoted, functions)] if syntax.fields else ['/[^"]*/']
+            signs.append(f"{lead} ({' | '.join(names)}) ({ways}) BLANKS {_quoted(syntax.bracket)}")
             for index, name in enumerate(functions):
                 yield f"HEAD_{number}_{index}: BLANKS {lead} {_quoted(name)} ({ways}) BLANKS"
-                bodies.append(f"HEAD_{number}_{index} arguments_{index} closing")
+                bodies.append(f"HEAD_{number}_{index} arguments_{index} rest")
             continue
         signs.append(trigger := _joined(opening.trigger, "BLANKS"))
         if functions:
@@ -141,20 +159,44 @@ def _fixed_body(layout: Layout) -> Iterator[str]:
     yield "body: " + " | ".join(bodies)
 
 
+def _messages(layout: Layout, channels: Channels) -> Iterator[str]:
+    """The answer, or a call. If the reply is free, a preamble may come before either."""
+    constraints, end = layout.constraints, _quoted(channels.end)
+    lasts = [f"{_quoted(layout.syntax.literals[0])} calls"] if constraints.functions else []
+    if not constraints.must_call:
+        lasts.append(f"{_quoted(channels.answer)} answer" if constraints.answer else "TEXT")
+    yield f"TEXT: {_quoted(channels.answer)} (ANY & ~(ANY {end} ANY))"
+    yield f"preamble[lazy]: {_quoted(channels.preamble)} ANY {end}"
+    preamble = f"(preamble {_quoted(channels.restart)})?"
+    yield f"body: {preamble * bool(constraints.is_free and constraints.functions)} last"
+    yield "last: " + " | ".join(lasts)
+
+
 def _calls(layout: Layout) -> Iterator[str]:
     syntax, functions = layout.syntax, layout.constraints.functions or {}
     to_arguments, more = _quoted(syntax.to_arguments), ""
     if layout.any_spacing:
         ways = " | ".join(_joined(way, "SPACE") for way in syntax.ways_to_arguments)
-        to_arguments = f"({ways}) SPACE"
+        to_arguments = "SPACE " * syntax.to_arguments[0].isspace() + f"({ways}) SPACE"
     if syntax.to_next_name and not layout.constraints.one_call:
         yield from _literal("to_next_name", syntax.to_next_name, layout)
         more = "(to_next_name call)*"
     yield from _literal("closing", syntax.closing, layout)
-    yield f"calls: call {more} closing"
+    yield "calls: call rest"
+    yield f"rest: {more} (closing{_early_end(syntax) if more else ''})"
     yield "call: " + " | ".join(f"NAME_{n} arguments_{n}" for n in range(len(functions)))
     for number, name in enumerate(functions):
         yield f"NAME_{number}: {_quoted(name)} {to_arguments}"
+
+
+def _early_end(syntax: CallSyntax) -> str:
+    """Where two long markers start alike, llguidance would force that start, spelled in letters.
+
+    It forces nothing at a place where the reply may also end.
+    """
+    length = sum(takewhile(bool, map(eq, syntax.closing, syntax.to_next_name or "")))
+    before, _, begun = syntax.closing[:length].rpartition("<")
+    return f" | {_quoted(before)}" if before and begun and ">" not in begun else ""
 
 
 def _literal(rule: str, literal: str, layout: Layout) -> Iterator[str]:
@@ -168,7 +210,3 @@ def _literal(rule: str, literal: str, layout: Layout) -> Iterator[str]:
 
 def _joined(literal: str, space: str) -> str:
     return f" {space} ".join(map(_quoted, words_of(literal)))
-
-
-def _quoted(literal: str) -> str:
-    return json.dumps(literal, ensure_ascii=False)

@@ -35,7 +35,8 @@ class JinjaTemplate:
 
     def render(self, variables: Mapping[str, Any]) -> str:
         """Past the limit it raises InvalidRequest. A template itself can fail in any way."""
-        return _within_limit(self._template.generate(variables))
+        text = _within_limit(self._template.generate(variables))
+        return text.replace(ascii(ESCAPE)[1:-1], ESCAPE)  # As JSON and `repr` may spell it.
 
 
 def _within_limit(texts: Iterable[str]) -> str:
@@ -66,8 +67,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
     encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, **options)
     indents = encoder.indent is not None
-    text = _within_limit(encoder.iterencode(value)) if indents else encoder.encode(value)
-    return text.replace(json.dumps(ESCAPE)[1:-1], ESCAPE) if ensure_ascii else text
+    return _within_limit(encoder.iterencode(value)) if indents else encoder.encode(value)
 
 
 def _refuse(message: str) -> NoReturn:

@@ -41,15 +41,35 @@ class OutputConstraints:
 class ReasoningMarkers:
     opening: str
     closing: str
+    line: str = ""  # What models write after each of the two, and before the closing.
+    answer_tags: tuple[str, str] | None = None  # Around the answer that follows reasoning.
 
-    def is_in(self, text: str) -> bool:
-        return self.opening in text or self.closing in text
+    def opening_length(self, text: str) -> int | None:
+        """At the start of a reply, or after one new line. Zero if there is none, None if open."""
+        rest = text.removeprefix("\n")
+        if rest.startswith(self.opening):
+            return len(text) - len(rest) + len(self.opening)
+        return None if self.opening.startswith(rest) else 0
+
+    def write(self, reasoning: str) -> str:
+        return self.line.join((self.opening, reasoning, self.closing, ""))
 
 
-REASONING_MARKERS = (
-    ReasoningMarkers("<think>", "</think>"),
-    ReasoningMarkers("[THINK]", "[/THINK]"),
-)
+THINK = ReasoningMarkers("<think>", "</think>", "\n")
+MISTRAL_THINK = ReasoningMarkers("[THINK]", "[/THINK]")
+GEMMA_THOUGHT = ReasoningMarkers("<|channel>thought", "<channel|>", "\n")
+GRANITE_THINK = ReasoningMarkers("<think>", "</think>", answer_tags=("<response>", "</response>"))
+_SIGNS = {
+    GRANITE_THINK: ["<response></response>"],
+    **{each: [each.opening, each.closing] for each in (THINK, MISTRAL_THINK, GEMMA_THOUGHT)},
+}
+
+
+def reasoning_markers(syntax: CallSyntax, source: str = "") -> ReasoningMarkers | None:
+    """Those of a model with this syntax, and with a template of this source."""
+    if syntax.channels:
+        return ReasoningMarkers(syntax.channels.reasoning, syntax.channels.end)
+    return next((m for m, signs in _SIGNS.items() if any(s in source for s in signs)), None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +90,7 @@ class Layout:
     def any_spacing(self) -> bool:
         """Whether JSON can have begun before the grammar had a say in its white space."""
         unforced = not self.constraints.must_call and any(o.tentative for o in self.openings)
-        return unforced or bool(self.written)
+        return (unforced or bool(self.written)) and self.syntax.fields is None
 
     @property
     def openings(self) -> Sequence[Opening]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from firstword.serving.text.calls import GENERIC
+from firstword.serving.text.calls import CallSyntax
 
 Message = Mapping[str, Any]  # As templates know it: a role, text content, perhaps tool calls.
 Tool = Mapping[str, Any]
@@ -42,30 +42,51 @@ def assistant_message(
     return {"role": "assistant", "content": text} | {k: v for k, v in extras.items() if v}
 
 
-def with_tools_in_words(messages: Sequence[Message], tools: Sequence[Tool]) -> Sequence[Message]:
+def with_tools_in_words(
+    messages: Sequence[Message], tools: Sequence[Tool], syntax: CallSyntax
+) -> Sequence[Message]:
     """The system prompt lists the tools, and teaches how to call them."""
     if not tools:
         return messages
+    fields = syntax.fields
+    arguments = fields.write({"PARAMETER": "VALUE"}) if fields else '{"PARAMETER": VALUE}'
     instructions = _TOOLS_PROMPT.format(
         functions="\n".join(_json(tool.get("function", tool)) for tool in tools),
-        example=GENERIC.write("NAME", '{"PARAMETER": VALUE}'),
+        example=syntax.write("NAME", arguments),
     )
     own = [message["content"] for message in messages[:1] if message["role"] == "system"]
     return [{"role": "system", "content": joined(*own, instructions)}, *messages[len(own) :]]
 
 
-def with_calls_in_words(messages: Iterable[Message]) -> Iterator[Message]:
+def with_calls_in_content(messages: Iterable[Message], syntax: CallSyntax) -> Iterator[Message]:
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            text = syntax.write_text(message["content"])
+            text += syntax.write_calls(call["function"] for call in calls)
+            message = assistant_message(text, message.get("reasoning_content", ""))
+        yield message
+
+
+def with_calls_in_words(messages: Iterable[Message], syntax: CallSyntax) -> Iterator[Message]:
     """Calls go in the assistant's text, and results in the user's."""
     for role, run in groupby(messages, itemgetter("role")):
         if role == "tool":
             yield results_in_words(run)
-            continue
-        for message in run:
-            if calls := message.get("tool_calls"):
-                functions = (call["function"] for call in calls)
-                lines = [GENERIC.write(f["name"], _json(f["arguments"])) for f in functions]
-                message = assistant_message(joined(message["content"], *lines, by="\n"))
-            yield message
+        else:
+            yield from with_calls_in_content(run, syntax)
+
+
+def with_arguments_as_objects(messages: Iterable[Message]) -> Iterator[Message]:
+    """For a syntax that has no way to write any others, such as those that were cut short."""
+
+    def as_object(call: Mapping[str, Any]) -> Mapping[str, Any]:
+        if isinstance(arguments := call["function"]["arguments"], Mapping):
+            return call
+        return {**call, "function": {**call["function"], "arguments": {"arguments": arguments}}}
+
+    for message in messages:
+        calls = message.get("tool_calls")
+        yield {**message, "tool_calls": list(map(as_object, calls))} if calls else message
 
 
 def results_in_words(results: Iterable[Message]) -> Message:
@@ -93,6 +114,22 @@ def with_one_call_each(messages: Iterable[Message]) -> Iterator[Message]:
             yield from (assistant_message("", calls=[call]) for call in calls[1:])
         else:
             yield message
+
+
+def with_result_after_each_call(messages: Iterable[Message]) -> list[Message]:
+    """For messages of one call each."""
+    rows: list[list[Message]] = []
+    unanswered: dict[str, list[Message]] = {}  # By the call's id.
+    for message in messages:
+        if message.get("tool_call_id") in unanswered:
+            unanswered.pop(message["tool_call_id"]).append(message)
+            continue
+        rows.append([message])
+        if calls := message.get("tool_calls"):
+            unanswered[calls[0]["id"]] = rows[-1]
+        else:
+            unanswered.clear()
+    return [message for row in rows for message in row]
 
 
 def with_text_apart_from_calls(messages: Iterable[Message]) -> Iterator[Message]:

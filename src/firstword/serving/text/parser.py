@@ -5,15 +5,17 @@ import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 
+from firstword.serving.text.arguments import ArgumentReader, FieldReader, JsonReader
 from firstword.serving.text.calls import Opening, words_of
 from firstword.serving.text.layout import Layout
+from firstword.serving.text.reasoning import BLANKS, header_length
+from firstword.serving.text.schemas.value_types import types_of_argument
 from firstword.serving.text.stops import start_of_possible
 
-BLANKS = " \t\r\n"
 _SPACE = f"[{BLANKS}]*"
 _STRING_OR_SPACE = re.compile(f'("[^"]*"?)|[{BLANKS}]+')
-_STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
 
 
 class Kind(Enum):
@@ -69,8 +71,8 @@ class ReplyParser:
         self._generated = 0  # Characters. Any pending before the last so many were written.
         self._pieces: list[Piece] = []
         self._opening = self._syntax.openings[0]  # Of the call that is being read.
-        self._depth, self._in_string = 0, False
-        self._state: Callable[[], None] = self._start
+        self._reader: ArgumentReader = JsonReader()  # Likewise.
+        self._state: Callable[[], None] = self._header if self._syntax.channels else self._start
         if layout.starts_in_reasoning:
             self._state = self._before_reasoning
         if layout.written:
@@ -92,10 +94,10 @@ class ReplyParser:
 
     def _start(self) -> None:
         markers = self.layout.reasoning
-        if markers and self._pending.startswith(markers.opening):
-            self._skip(len(markers.opening))
+        if length := markers.opening_length(self._pending) if markers else 0:
+            self._skip(length)
             self._state = self._before_reasoning
-        elif not markers or self._ended or not markers.opening.startswith(self._pending):
+        elif length == 0 or self._ended:
             self._state = self._answer
 
     def _before_reasoning(self) -> None:
@@ -106,7 +108,42 @@ class ReplyParser:
         closing = self.layout.reasoning.closing
         if self._give_until(Kind.REASONING, closing):
             self._skip(len(closing))
+            self._state = self._header if self._syntax.channels else self._after_reasoning
+
+    def _after_reasoning(self) -> None:
+        assert self.layout.reasoning
+        self._pending, tags = self._pending.lstrip(BLANKS), self.layout.reasoning.answer_tags
+        if tags and self._pending.startswith(tags[0]):
+            self._skip(len(tags[0]))
+            self._state = partial(self._text_until, tags[1], self._before_answer)
+        elif not tags or self._ended or not tags[0].startswith(self._pending):
             self._state = self._before_answer
+
+    def _header(self) -> None:
+        """Says what a message is. Text that has none is the answer."""
+        channels = self._syntax.channels
+        assert channels
+        if (length := header_length(self._pending, channels)) is None:
+            if self._ended and not self._pending.startswith(channels.header_starts):
+                self._state = self._text
+            return
+        header = self._pending[:length]
+        self._skip(length)
+        addressee = header.partition(channels.recipient)[2]
+        names = [n for n in self._functions if addressee.startswith((f"{n} ", f"{n}<"))]
+        if names:
+            self._open_call(max(names, key=len))
+        elif self.layout.reasoning and channels.reasoning.removesuffix(channels.to_body) in header:
+            self._state = self._before_reasoning
+        elif self.layout.constraints.answer:
+            self._state = self._text
+        else:
+            self._state = partial(self._text_until, channels.end, self._header)
+
+    def _text_until(self, marker: str, then: Callable[[], None]) -> None:
+        if self._give_until(Kind.TEXT, marker):
+            self._skip(len(marker))
+            self._state = then
 
     def _before_answer(self) -> None:
         self._skip_blanks(then=self._answer)
@@ -126,40 +163,39 @@ class ReplyParser:
         self._give(Kind.TEXT, len(self._pending))
 
     def _text_or_call(self) -> None:
-        if self._give_until(Kind.TEXT, self._openings[0].trigger):
+        if self._give_until(Kind.TEXT, *(opening.trigger for opening in self._openings)):
             self._state = self._answer
 
     def _name(self) -> None:
-        opening, ways = self._opening, self._syntax.ways_to_arguments
-        before, brace = opening.trigger + opening.to_name, "{" if opening.tentative else ""
+        opening, syntax = self._opening, self._syntax
+        before, ways = opening.trigger + opening.to_name, syntax.ways_to_arguments
+        # What must follow, before the name is certain to be one and to be whole.
+        sign = syntax.bracket * opening.tentative if ways[0].strip() else syntax.closing[0]
         after = "|".join(map(_spaced, ways))
-        found = self._match(before, f'([^"]*?)(?:{after})(?={_SPACE}{re.escape(brace)})')
-        if found and found[1] in self._functions:
-            self.parts.append(Part(Kind.CALL, len(self.parts), found[1]))
-            self._pieces.append(Piece(self.parts[-1], "", opens=True))
+        found = self._match(before, f'([^"]*?)(?:{after})(?={_SPACE}{re.escape(sign)})')
+        names = (found[1], found[1].strip(BLANKS)) if found else ()
+        if found and (name := next((n for n in names if n in self._functions), None)):
             self._skip(found.end())
-            self._state = self._before_arguments
+            self._open_call(name)
             return
-        heads = (before + name + way + brace for name in self._functions for way in ways)
+        heads = (before + name + way + sign for name in self._functions for way in ways)
         if not self._may_become(heads) or (self._ended and opening.tentative):
             self._state = self._text
 
-    def _before_arguments(self) -> None:
-        self._skip_blanks(then=self._arguments)
+    def _open_call(self, name: str) -> None:
+        self.parts.append(Part(Kind.CALL, len(self.parts), name))
+        self._pieces.append(Piece(self.parts[-1], "", opens=True))
+        self._reader, self._state = JsonReader(), self._arguments
+        if fields := self._syntax.fields:
+            types_of = partial(types_of_argument, self._functions[name])
+            self._reader = FieldReader(fields, self._syntax.closing, types_of)
 
     def _arguments(self) -> None:
-        end = len(self._pending)
-        for found in _STRUCTURE.finditer(self._pending):
-            if found[0] == "\\" and not self._ended:  # What it escapes is still to come.
-                end = found.start()
-            elif found[0] == '"':
-                self._in_string = not self._in_string
-            elif not self._in_string and found[0] in "{}":
-                self._depth += 1 if found[0] == "{" else -1
-                if self._depth <= 0:
-                    end, self._depth, self._state = found.end(), 0, self._after_call
-                    break
-        self._give(Kind.CALL, end)
+        text, rest = self._reader.add(self._pending)
+        self._pending = rest or ""
+        self._append(Kind.CALL, text)
+        if rest is not None:
+            self._state = self._after_call
 
     def _after_call(self) -> None:
         to_next_name, closing = self._syntax.to_next_name, self._syntax.closing
@@ -178,11 +214,12 @@ class ReplyParser:
         begun = _squeezed(self._pending)
         return any(_squeezed(literal).startswith(begun) for literal in literals)
 
-    def _give_until(self, kind: Kind, marker: str) -> bool:
-        """Says whether the marker has come. Blanks before it are left out, so they must wait."""
-        at = self._pending.find(marker)
-        end = at if at >= 0 else start_of_possible(marker, self._pending)
-        certain = self._pending if self._ended and at < 0 else self._pending[:end].rstrip(BLANKS)
+    def _give_until(self, kind: Kind, *markers: str) -> bool:
+        """Says whether a marker has come. Blanks before it are left out, so they must wait."""
+        pending = self._pending
+        at = min((at for marker in markers if (at := pending.find(marker)) >= 0), default=-1)
+        end = at if at >= 0 else min(start_of_possible(marker, pending) for marker in markers)
+        certain = pending if self._ended and at < 0 else pending[:end].rstrip(BLANKS)
         self._give(kind, len(certain))
         if at >= 0:
             self._skip(at - len(certain))
@@ -197,9 +234,11 @@ class ReplyParser:
             self._state = then
 
     def _give(self, kind: Kind, count: int) -> None:
-        written = 0 if kind is Kind.CALL else max(0, len(self._pending) - self._generated)
-        text = self._pending[written:count]
+        written = max(0, len(self._pending) - self._generated)
+        self._append(kind, self._pending[written:count])
         self._skip(count)
+
+    def _append(self, kind: Kind, text: str) -> None:
         if not text:
             return
         if opens := not self.parts or self.parts[-1].kind is not kind:

@@ -1,4 +1,4 @@
-"""Finds the bridges that a template needs, by having it render small conversations.
+"""Finds a template's call syntax and the bridges that it needs, by rendering small conversations.
 
 A conversation's shape is a letter for each message: `s`ystem, `u`ser, `a`ssistant, a `c`all, `t`ext
 beside a call, two `p`arallel calls, a `r`esult, and an `e`mpty reply.
@@ -7,10 +7,13 @@ beside a call, two `p`arallel calls, a `r`esult, and an `e`mpty reply.
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from enum import IntEnum
 from functools import partial
+from itertools import product
 
 from firstword.serving.text.bridges import Bridge
+from firstword.serving.text.calls import SYNTAXES, CallSyntax, words_of
 from firstword.serving.text.messages import Message, Tool, assistant_message, past_call
 
 Render = Callable[[Sequence[Message]], str]
@@ -20,6 +23,7 @@ PROBE_TOOL: Tool = {
     "type": "function",
     "function": {"name": "listed_tool", "description": "Listed.", "parameters": _PARAMETERS},
 }
+_SAMPLE = {"key": "word", "list": [None, "word"], "on": True, "record": {"a": 1, "b": False}}
 _ROLES = {"s": "system", "u": "user", "a": "assistant"}
 _WORD = re.compile(r"word\d+[a-z]")
 
@@ -51,6 +55,39 @@ class RenderFault(IntEnum):
     NONE = 0
     WRONG_ROLE = 1
     LOST = 2  # The conversation is refused, or some of it is missing or out of order.
+
+
+def find_syntax(render: Render, source: str) -> tuple[CallSyntax, Bridge] | None:
+    """And whether calls must be written for it. `render` gives "" for what the template refuses."""
+
+    def with_calls(count: int) -> str:
+        asked, called, *answered = conversation_of("uprr")
+        calls = [past_call(each["id"], "called_tool", _SAMPLE) for each in called["tool_calls"]]
+        return render([asked, {**called, "tool_calls": calls[:count]}, *answered[:count]])
+
+    def whole(syntax: CallSyntax) -> list[str]:
+        return [syntax.write("called_tool", syntax.write_arguments(_SAMPLE))]
+
+    def starts(syntax: CallSyntax) -> list[str]:
+        """Some templates add an id, or differ in white space later on."""
+        arguments = syntax.write_arguments({"key": "word"}).partition("word")[0]
+        return [syntax.literals[0] + "called_tool", syntax.to_arguments + arguments + "word"]
+
+    if "called_tool" not in (text := with_calls(1)):
+        signed = (s for s in SYNTAXES if s.signs and all(sign in source for sign in s.signs))
+        return next(((syntax, Bridge.CALLS_IN_CONTENT) for syntax in signed), None)
+    for pieces, syntax in product((whole, starts), SYNTAXES):
+        if all(piece in syntax.as_generated(text) for piece in pieces(syntax)):
+            bridges = Bridge.CALLS_IN_CONTENT if syntax.in_content else Bridge(0)
+            return _spaced_as_in(with_calls(2), syntax), bridges
+    return None
+
+
+def _spaced_as_in(text: str, syntax: CallSyntax) -> CallSyntax:
+    """Templates of one syntax differ in the white space between two calls."""
+    joint = text.partition(syntax.write_arguments(_SAMPLE))[2].partition("called_tool")[0]
+    is_alike = syntax.to_next_name and words_of(joint) == words_of(syntax.to_next_name)
+    return replace(syntax, to_next_name=joint) if is_alike else syntax
 
 
 def find_bridges(

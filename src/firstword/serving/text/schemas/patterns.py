@@ -1,4 +1,4 @@
-"""Writes a schema's `pattern` as a terminal for the text between a JSON string's quotes.
+"""Writes a schema's `pattern` as a terminal for the text between a string's quotes.
 
 A sequence is written from its end, so that what follows is known at every assertion:
 `(?=a)b` is `b & a...`, `(?!a)b` is `b & ~(a...)`, and `$b` is `b & ""`.
@@ -22,12 +22,15 @@ _EMPTY = '""'
 _LATE_START = "It has a ^ after other text"
 
 
-def pattern_terminal(pattern: str, terminals: Terminals, *, negated: bool = False) -> str:
+def pattern_terminal(
+    pattern: str, terminals: Terminals, quote: str, *, negated: bool = False
+) -> str:
     """For the strings that have a match anywhere. `negated` says that the caller will negate it."""
-    whole, writer = parse_pattern(pattern), _PatternWriter(terminals, negated)
-    first, later = (writer.before(whole, terminals.characters, start) for start in (True, False))
+    whole, writer = parse_pattern(pattern), _PatternWriter(terminals, quote, negated)
+    anything = terminals.characters(quote)
+    first, later = (writer.before(whole, anything, start) for start in (True, False))
     ways = [first] if first and first != later else []
-    skipped = terminals.characters if first == later else f"{terminals.character}+"
+    skipped = anything if first == later else f"{terminals.character(quote)}+"
     ways += [f"{skipped} {later}"] if later else []
     if not ways:
         raise UnsupportedPattern(_LATE_START)
@@ -35,19 +38,19 @@ def pattern_terminal(pattern: str, terminals: Terminals, *, negated: bool = Fals
 
 
 class _PatternWriter:
-    def __init__(self, terminals: Terminals, negated: bool) -> None:
-        self._terminals, self._negated = terminals, negated
+    def __init__(self, terminals: Terminals, quote: str, negated: bool) -> None:
+        self._terminals, self._quote, self._negated = terminals, quote, negated
 
     def before(self, term: Term, rest: str, at_start: bool) -> str | None:
         """The term and then the rest. None if that cannot match here."""
-        name, anything = self._terminals.name, self._terminals.characters
+        name, anything = self._terminals.name, self._terminals.characters(self._quote)
         match term:
             case Anchor.START:
                 return rest if at_start else None
             case Anchor.END:
                 return _EMPTY if rest in (anything, _EMPTY) else name(f"{rest} & {_EMPTY}")
             case LookAhead(body, negative):
-                writer = _PatternWriter(self._terminals, self._negated != negative)
+                writer = _PatternWriter(self._terminals, self._quote, self._negated != negative)
                 if ahead := writer.before(body, anything, at_start):
                     return name(f"{rest} & {'~' * negative}{ahead}")
                 return rest if negative else None
@@ -80,7 +83,7 @@ class _PatternWriter:
         name = self._terminals.name
         match term:
             case Characters():
-                return name(f"/{character(term, every_escape=self._negated)}/")
+                return name(f"/{character(term, self._quote, every_escape=self._negated)}/")
             case Repetition(inner, least, most):
                 return repeated(self._plain(inner), least, most)
         assert isinstance(term, Alternation)

@@ -6,23 +6,32 @@ into groups. Each group is tracked by a copy of the grammar, and a token must be
 """
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 from operator import eq
 
+from firstword.serving.text.notations import JSON, Notation, bare_key
 from firstword.serving.text.schemas import spelling
 from firstword.serving.text.schemas.shapes import (
     ArrayShape,
     ListedShape,
+    NumberShape,
     ObjectShape,
-    ScalarShape,
+    StringShape,
     ValueShape,
     ValueSlot,
 )
 from firstword.serving.text.schemas.shaping import PROPERTY_BITS
-from firstword.serving.text.schemas.terminals import Terminals, repeated
+from firstword.serving.text.schemas.terminals import (
+    Terminals,
+    Text,
+    all_of,
+    in_any_quotes,
+    other_than,
+    repeated,
+)
 
 MOST_TRACKED_PROPERTIES = 400
 _COUNTER = f"[{PROPERTY_BITS}:64]"
@@ -33,6 +42,7 @@ class JsonStyle:
     space: str | None  # A pattern for white space. None for just what chat templates write.
     keeps_order: bool
     strict: bool
+    notation: Notation = JSON
 
 
 class RuleWriter:
@@ -44,13 +54,23 @@ class RuleWriter:
         self._unwritten: list[ValueSlot] = []
         self._rules: list[str] = []
         space = f"/{style.space}/?" if style.space else ""
-        after = space or '" "'
+        after = space or spelling.literal(style.notation.space)
         self._comma, self._colon = (terminals.name(f'{space} "{c}" {after}') for c in ",:")
         self._open = {c: terminals.name(f'"{c}" {space}') for c in "[{"}
         self._close = {c: terminals.name(f'{space} "{c}"') for c in "]}"}
 
     def write(self, root: ValueSlot) -> list[str]:
-        self._rule(self._name, [self._slot(root)])
+        self._rule(self._name, [self.slot(root)])
+        return self.finish()
+
+    def slot(self, slot: ValueSlot) -> str:
+        """The name of its rule, which `finish` will write."""
+        if slot not in self._names:
+            self._names[slot] = f"{self._name}_{len(self._names)}"
+            self._unwritten.append(slot)
+        return self._names[slot]
+
+    def finish(self) -> list[str]:
         while self._unwritten:
             name = self._names[slot := self._unwritten.pop()]
             ways = [self._shape(f"{name}_{n}", shape) for n, shape in enumerate(slot.shapes)]
@@ -61,25 +81,44 @@ class RuleWriter:
         self._rules.append(f"{name}: {' | '.join(ways)}")
         return name
 
-    def _slot(self, slot: ValueSlot) -> str:
-        if slot not in self._names:
-            self._names[slot] = f"{self._name}_{len(self._names)}"
-            self._unwritten.append(slot)
-        return self._names[slot]
-
     def _shape(self, name: str, shape: ValueShape) -> str:
         match shape:
             case ListedShape(values):
                 return self._one_of(values)
-            case ScalarShape(_, expression):
+            case StringShape(text):
+                return self._string(text)
+            case NumberShape(expression):
                 return expression
             case ArrayShape():
                 return self._array(name, shape)
         return self._object(name, shape)
 
+    def _string(self, text: Text) -> str:
+        quotes = self._style.notation.quotes
+        return self._terminals.name(" | ".join(self._terminals.quoted(text, q) for q in quotes))
+
     def _one_of(self, values: Sequence[str]) -> str:
-        ways = (spelling.string(json.loads(v)) if v[0] == '"' else re.escape(v) for v in values)
-        return self._terminals.name(f"/{'|'.join(ways)}/")
+        ways = [spelling.literal(self._style.notation.constant(v)) for v in values if v[0] != '"']
+        if strings := [json.loads(value) for value in values if value[0] == '"']:
+            ways.append(self._string(partial(spelling.exactly, strings)))
+        return self._terminals.name(" | ".join(ways))
+
+    def _key(self, key: str | Text, following: str) -> str:
+        """One that is listed, or any of a kind. It is bare if it can be, given a `following`."""
+        if isinstance(key, str) and following:
+            return spelling.literal(self._style.notation.write_key(key, following))
+        if isinstance(key, str):
+            return self._string(partial(spelling.exactly, [key]))
+        if not following:
+            return self._string(key)
+        bare = in_any_quotes(f"/{bare_key(following)}/")
+        return f"(({all_of(key, bare)('')}) | {self._string(all_of(key, other_than(bare)))})"
+
+    def _member(self, key: str | Text, slot: ValueSlot) -> str:
+        if not self._style.notation.bare_keys:
+            return f"{self._key(key, '')} {self._colon} {self.slot(slot)}"
+        head = self._terminals.name(f"{self._key(key, ':')} {self._colon}")
+        return f"{head} {self.slot(slot)}"
 
     def _array(self, name: str, shape: ArrayShape) -> str:
         slots, least, most = [*shape.first, shape.rest], shape.least, shape.most
@@ -96,7 +135,7 @@ class RuleWriter:
 
     def _items(self, name: str, slots: list[ValueSlot], least: int, most: int | None) -> str:
         """At least one. The last slot repeats."""
-        *first, last = map(self._slot, slots)
+        *first, last = map(self.slot, slots)
         items = self._several(last, least - len(first), most and most - len(first))
         for index, item in reversed(list(enumerate(first))):
             more = f"({self._comma} {items})" + "?" * (index + 1 >= least)
@@ -112,23 +151,23 @@ class RuleWriter:
         return self._in_any_order(name, items, "]", *ends)
 
     def _object(self, name: str, shape: ObjectShape) -> str:
+        notation = self._style.notation
         members = {
-            key: f"{self._one_of([json.dumps(key)])} {self._colon} {self._slot(slot)}"
-            for key, slot in shape.properties.items()
-            if slot.shapes
+            key: self._member(key, shape.properties[key])
+            for key in notation.in_order(shape.properties)
+            if shape.properties[key].shapes
         }
-        others = [
-            f"{k} {self._colon} {self._slot(slot)}" for k, slot in shape.others if slot.shapes
-        ]
+        others = [self._member(key, slot) for key, slot in shape.others if slot.shapes]
         other = self._rule(f"{name}_other", others) if others else None
         least = shape.least if other else min(shape.least, len(members))
         counts = least > len(shape.required) or shape.most is not None
         too_wide = len(members if self._style.strict else shape.required) > MOST_TRACKED_PROPERTIES
+        keeps_order = self._style.keeps_order or (notation.sorted_keys and not other)
         if shape.most == 0 or not (members or other):
             inside = ""
         elif other and not members:
             inside = f"{self._several(other, least, shape.most)} {self._close['}']}"
-        elif too_wide or (self._style.keeps_order and not counts):
+        elif too_wide or (keeps_order and not counts):
             inside = self._members_in_order(name, members, shape.required, other)
         elif len(members) > PROPERTY_BITS:
             inside = self._many_members(name, members, shape.required, other)

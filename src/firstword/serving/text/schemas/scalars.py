@@ -5,6 +5,7 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from functools import cache, partial
 from typing import Any
 
 from firstword.serving.text.schemas import spelling
@@ -12,7 +13,7 @@ from firstword.serving.text.schemas.formats import DESCRIPTIVE_FORMATS, FORMATS
 from firstword.serving.text.schemas.pattern_syntax import UnsupportedPattern
 from firstword.serving.text.schemas.patterns import pattern_terminal
 from firstword.serving.text.schemas.subschemas import Conflict, SchemaReader, Subschema, is_number
-from firstword.serving.text.schemas.terminals import Terminals, repeated
+from firstword.serving.text.schemas.terminals import Terminals, Text, all_of, repeated
 
 Parts = Sequence[Subschema]
 Demand = tuple[Subschema, str, Any]  # A keyword and its value, and where they are.
@@ -51,40 +52,44 @@ def count_range(parts: Parts, noun: str) -> tuple[int, int | None]:
 class ScalarWriter:
     def __init__(self, reader: SchemaReader, terminals: Terminals) -> None:
         self._reader, self._terminals = reader, terminals
-        self._patterns: dict[tuple[str, bool], str | UnsupportedPattern] = {}
+        self._patterns: dict[tuple[str, bool], Text | UnsupportedPattern] = {}
 
-    def string(self, parts: Parts) -> str:
+    def string(self, parts: Parts) -> Text:
         """A pattern counts for more than a format beside it, which yields if the two conflict."""
         terminals, lengths = self._terminals, count_range(parts, "Length")
-        demands = [repeated(terminals.character, *lengths)] if lengths != (0, None) else []
+        demands: list[Text] = []
+        if lengths != (0, None):
+            demands.append(lambda quote: repeated(terminals.character(quote), *lengths))
         patterns = list(stated(parts, "pattern"))
         for part, keyword, value in (*patterns, *stated(parts, "format")):
             if keyword == "format" and value not in FORMATS:
                 if not patterns and value not in DESCRIPTIVE_FORMATS:
                     self._reader.pass_over(part, keyword, f"Unknown format: {value[:80]}")
                 continue
-            demand = FORMATS[value] if keyword == "format" else self.pattern(part, keyword, value)
+            is_format = keyword == "format"
+            demand = self._format(value) if is_format else self.pattern(part, keyword, value)
             if not demand:
                 continue
-            tried = terminals.quoted(" & ".join([*demands, demand]))
-            if (keyword == "format" and not demands) or self.works(tried):
+            tried = terminals.quoted(all_of(*demands, demand))
+            if (is_format and not demands) or self.works(tried):
                 demands.append(demand)
             elif keyword == "pattern" or not patterns:
                 self._give_up(part, keyword, tried)
-        return terminals.quoted(" & ".join(demands)) if demands else terminals.string
+        return all_of(*demands) if demands else terminals.characters
 
     def pattern(
         self, part: Subschema, keyword: str, pattern: str, *, negated: bool = False
-    ) -> str | None:
-        """For the text between the quotes. None if it has been passed over."""
+    ) -> Text | None:
+        """None if it has been passed over."""
         if (pattern, negated) not in self._patterns:
             self._reader.spend(len(pattern) // 8)
+            text = cache(partial(pattern_terminal, pattern, self._terminals, negated=negated))
             try:
-                written = pattern_terminal(pattern, self._terminals, negated=negated)
-                self._patterns[pattern, negated] = written
+                text('"')
+                self._patterns[pattern, negated] = text
             except UnsupportedPattern as fault:
                 self._patterns[pattern, negated] = fault
-        if isinstance(found := self._patterns[pattern, negated], str):
+        if not isinstance(found := self._patterns[pattern, negated], UnsupportedPattern):
             return found
         self._reader.pass_over(part, keyword, str(found))
         return None
@@ -135,21 +140,26 @@ class ScalarWriter:
         self._reader.spend(sum(map(len, values)) // 32)
         return list(values)
 
-    def matcher(self, part: Subschema, keyword: str, pattern: str) -> str | None:
-        """A terminal for the strings that match, in any spelling. None if it is passed over."""
-        if inside := self.pattern(part, keyword, pattern, negated=True):
-            if self.works(quoted := self._terminals.quoted(inside)):
-                return quoted
+    def matcher(self, part: Subschema, keyword: str, pattern: str) -> Text | None:
+        """The strings that match, in any spelling. None if it is passed over."""
+        if text := self.pattern(part, keyword, pattern, negated=True):
+            if self.works(self._terminals.quoted(text)):
+                return text
             self._reader.pass_over(part, keyword, "It matches nothing, or is too complex")
         return None
 
-    def matches(self, terminal: str, text: str) -> bool:
-        self._reader.spend(2 + len(text) // 32)
-        return self._terminals.matches(terminal, json.dumps(text, ensure_ascii=False))
+    def matches(self, text: Text, string: str) -> bool:
+        self._reader.spend(2 + len(string) // 32)
+        terminal = self._terminals.quoted(text)
+        return self._terminals.matches(terminal, json.dumps(string, ensure_ascii=False))
 
     def works(self, expression: str) -> bool:
         self._reader.spend(_TRIAL_STEPS)
         return self._terminals.works(expression)
+
+    def _format(self, name: str) -> Text:
+        """Some allow an apostrophe, which would end a string in single quotes."""
+        return lambda quote: FORMATS[name] + " & /[^']*/" * (quote == "'")
 
     def _multiples(self, parts: Parts) -> Iterator[Demand]:
         """The last digits decide factors of 2 and 5, so those count for 1,000 at most."""
@@ -170,7 +180,7 @@ class ScalarWriter:
 
     def _fits(self, value: Any, keyword: str, demand: Any) -> bool:
         if keyword in ("enum", "type"):
-            return (_key(value) if keyword == "enum" else _type_of(value)) in demand
+            return (_key(value) if keyword == "enum" else type_of(value)) in demand
         if keyword == "pattern":
             return not isinstance(value, str) or self.matches(demand, value)
         if keyword.endswith("Length"):
@@ -216,7 +226,7 @@ def _key(value: Any) -> str:
     return json.dumps(int(value) if whole else value)
 
 
-def _type_of(value: Any) -> str:
+def type_of(value: Any) -> str:
     if is_number(value):
         return "integer" if value == int(value) else "number"
     return "null" if value is None else "string" if isinstance(value, str) else "boolean"

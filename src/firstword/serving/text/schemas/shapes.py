@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from firstword.serving.text.schemas.subschemas import Conflict
+from firstword.serving.text.schemas.terminals import Text
 
 
 @dataclass(slots=True, eq=False)
@@ -28,9 +29,14 @@ class ListedShape:
 
 
 @dataclass(slots=True, eq=False)
-class ScalarShape:
-    is_string: bool  # If not, it is a number.
+class StringShape:
+    text: Text
+
+
+@dataclass(slots=True, eq=False)
+class NumberShape:
     expression: str
+    whole: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -46,14 +52,12 @@ class ArrayShape:
 class ObjectShape:
     properties: dict[str, ValueSlot]
     required: frozenset[str]
-    others: list[
-        tuple[str, ValueSlot]
-    ]  # A terminal for keys that are not listed, and their values.
+    others: list[tuple[Text, ValueSlot]]  # Keys that are not listed, and their values.
     least: int = 0
     most: int | None = None
 
 
-ValueShape = ListedShape | ScalarShape | ArrayShape | ObjectShape
+ValueShape = ListedShape | StringShape | NumberShape | ArrayShape | ObjectShape
 
 
 def needs(shape: ValueShape) -> list[ValueSlot]:
@@ -134,11 +138,10 @@ def exclusive(a: ValueShape, b: ValueShape) -> bool:
     match a, b:
         case ListedShape(), ListedShape():
             return set(a.values).isdisjoint(b.values)
-        case ScalarShape(), ScalarShape():
-            return a.is_string != b.is_string
-        case ScalarShape(), ListedShape():
-            return not any(v[0] in ('"' if a.is_string else "-0123456789") for v in b.values)
-        case ListedShape(), ScalarShape():
+        case StringShape() | NumberShape(), ListedShape():
+            starts = '"' if isinstance(a, StringShape) else "-0123456789"
+            return not any(value[0] in starts for value in b.values)
+        case ListedShape(), StringShape() | NumberShape():
             return exclusive(b, a)
         case ObjectShape(), ObjectShape():
             tags = (

@@ -3,6 +3,7 @@
 import json
 from collections import deque
 from collections.abc import Collection, Iterator
+from functools import cache
 from itertools import combinations
 
 from firstword.serving.text.schemas import spelling
@@ -10,8 +11,9 @@ from firstword.serving.text.schemas.scalars import Parts, ScalarWriter, count_ra
 from firstword.serving.text.schemas.shapes import (
     ArrayShape,
     ListedShape,
+    NumberShape,
     ObjectShape,
-    ScalarShape,
+    StringShape,
     ValueShape,
     ValueSlot,
     drop_impossible,
@@ -25,14 +27,21 @@ from firstword.serving.text.schemas.subschemas import (
     Subschema,
     TooComplex,
 )
-from firstword.serving.text.schemas.terminals import Terminals
+from firstword.serving.text.schemas.terminals import (
+    Terminals,
+    Text,
+    all_of,
+    any_of,
+    in_any_quotes,
+    other_than,
+)
 
 # llguidance recurses from rule to rule. Each of these adds at most four rules to the longest path.
 MOST_CONTAINERS = 5000
 # minProperties and maxProperties are enforced with a counter, beside one bit for each property.
 PROPERTY_BITS, MOST_COUNTED = 52, 2**12 - 1
 _MOST_OVERLAPPING_PATTERNS = 3
-_ESCAPED_ASCII = r".*\\u00([2-6]|7[^fF]).*"  # The printable part of it.
+_ESCAPED_ASCII = r"/.*\\u00([2-6]|7[^fF]).*/"  # The printable part of it.
 
 
 def find_shapes(reader: SchemaReader, terminals: Terminals, *, arguments: bool) -> ValueSlot:
@@ -49,10 +58,10 @@ class _ShapeFinder:
         self._an_object, self._a_string = (reader.read({"type": t}) for t in ("object", "string"))
         self._anything = ValueSlot()
         self._anything.shapes = [
-            ObjectShape({}, frozenset(), [(terminals.string, self._anything)]),
+            ObjectShape({}, frozenset(), [(terminals.characters, self._anything)]),
             ArrayShape([], self._anything),
-            ScalarShape(True, terminals.string),
-            ScalarShape(False, self._scalars.number([], whole=False)),
+            StringShape(terminals.characters),
+            NumberShape(self._scalars.number([], whole=False)),
             ListedShape(["true", "false", "null"]),
         ]
         self._slots: dict[tuple[Subschema, ...], ValueSlot] = {(): self._anything}
@@ -154,9 +163,10 @@ class _ShapeFinder:
             case "array":
                 return self._array(parts)
             case "string":
-                return ScalarShape(True, self._scalars.string(parts))
+                return StringShape(self._scalars.string(parts))
             case "number" | "integer":
-                return ScalarShape(False, self._scalars.number(parts, whole=name == "integer"))
+                whole = name == "integer"
+                return NumberShape(self._scalars.number(parts, whole=whole), whole)
         return ListedShape(["null"] if name == "null" else ["true", "false"])
 
     def _array(self, parts: Parts) -> ArrayShape:
@@ -216,7 +226,7 @@ class _ShapeFinder:
     def _slot_of_false(self) -> ValueSlot:
         return self._slot([self._reader.read(False)])
 
-    def _key_patterns(self, parts: Parts) -> tuple[Parts, dict[str, str]]:
+    def _key_patterns(self, parts: Parts) -> tuple[Parts, dict[str, Text]]:
         """Beside a pattern that is passed over, nobody can tell which keys are additional."""
         patterns, kept = {}, []
         for part in parts:
@@ -233,15 +243,14 @@ class _ShapeFinder:
             self._reader.inner(p, keyword) for p, keyword, _ in stated(parts, "propertyNames")
         ]
         if not demands:
-            return ValueSlot([ScalarShape(True, self._terminals.string)])
+            return ValueSlot([StringShape(self._terminals.characters)])
         self._fill(keys := ValueSlot(), [self._a_string, *demands], forgiving=False)
         return keys if keys.shapes or not keys.conflict or self._reader.strict else self._keys([])
 
     def _allows(self, keys: ValueSlot, name: str) -> bool:
         return any(
-            shape.expression == self._terminals.string
-            or self._scalars.matches(shape.expression, name)
-            if isinstance(shape, ScalarShape)
+            shape.text == self._terminals.characters or self._scalars.matches(shape.text, name)
+            if isinstance(shape, StringShape)
             else isinstance(shape, ListedShape) and json.dumps(name) in shape.values
             for shape in keys.shapes
         )
@@ -259,27 +268,30 @@ class _ShapeFinder:
         return self._slot(found)
 
     def _others(
-        self, parts: Parts, patterns: dict[str, str], keys: ValueSlot, names: Collection[str]
-    ) -> Iterator[tuple[str, ValueSlot]]:
+        self, parts: Parts, patterns: dict[str, Text], keys: ValueSlot, names: Collection[str]
+    ) -> Iterator[tuple[Text, ValueSlot]]:
         """One kind of key for each set of patterns that it may match."""
         terminals = self._terminals
-        ways = [shape.expression for shape in keys.shapes if isinstance(shape, ScalarShape)]
+        ways = [shape.text for shape in keys.shapes if isinstance(shape, StringShape)]
         if not ways:
             return
-        unlisted = f"({' | '.join(ways)})"
+        unlisted = [any_of(*ways)]
         if names:  # An escaped letter would be a second spelling of a listed key.
-            unlisted += f" & ~/{'|'.join(map(spelling.string, names))}/ & ~/{_ESCAPED_ASCII}/"
+            listed = cache(lambda quote: terminals.name(spelling.exactly(names, quote)))
+            unlisted += [other_than(listed), other_than(in_any_quotes(_ESCAPED_ASCII))]
         most = len(patterns) if len(patterns) <= _MOST_OVERLAPPING_PATTERNS else 1
         for matched in (some for n in range(most + 1) for some in combinations(patterns, n)):
             self._reader.spend(len(patterns) + len(parts))
             closed = any(value is False for _, _, value in stated(parts, "additionalProperties"))
             if closed and not matched:
                 continue
-            demands = [key if p in matched else f"~{key}" for p, key in patterns.items()]
-            key = terminals.name(" & ".join([terminals.name(unlisted), *demands]))
-            if (ways == [terminals.string] and not patterns) or self._scalars.works(key):
-                plain = ways == [terminals.string] and not patterns and not names
-                yield terminals.string if plain else key, self._value(parts, None, matched)
+            demands = [key if p in matched else other_than(key) for p, key in patterns.items()]
+            key, is_free = (
+                all_of(*unlisted, *demands),
+                ways == [terminals.characters] and not demands,
+            )
+            if is_free or self._scalars.works(terminals.quoted(key)):
+                yield ways[0] if is_free and not names else key, self._value(parts, None, matched)
 
     def _count_containers(self, count: int) -> None:
         self._containers += count

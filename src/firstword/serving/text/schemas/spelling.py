@@ -1,5 +1,10 @@
-"""Regular expressions for the ways in which JSON can spell characters, strings and integers."""
+"""Regular expressions for the ways in which JSON can spell characters, strings and integers.
 
+`quote` is the mark that a backslash escapes: JSON's, Python's single one, or none for a text that
+has no escapes at all.
+"""
+
+import json
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -9,9 +14,10 @@ from functools import lru_cache
 Ranges = tuple[tuple[int, int], ...]  # Of code points, with both ends included.
 
 LAST_CODE_POINT = 0x10FFFF
-_UNESCAPED = r'[^"\\\x00-\x1F]'
+_UNESCAPED = {'"': r'[^"\\\x00-\x1F]', "'": r"[^'\\\x00-\x08\x0B-\x1F]"}
 _BASIC_PLANE = ((0, 0xD7FF), (0xE000, 0xFFFF))  # Without the surrogates.
-_ESCAPE_LETTERS = dict(zip('"\\/\b\f\n\r\t', ('"', r"\\", r"\/", *"bfnrt"), strict=True))
+_LETTERS = dict(zip('"\\\b\f\n\r\t', ('"', r"\\", *"bfnrt"), strict=True))
+_ESCAPE_LETTERS = {'"': _LETTERS | {"/": r"\/"}, "'": _LETTERS | {"'": "'"}}
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +42,7 @@ def complement(ranges: Iterable[tuple[int, int]]) -> Ranges:
 
 
 @lru_cache(256)
-def character(characters: Characters, *, every_escape: bool = False) -> str:
+def character(characters: Characters, quote: str, *, every_escape: bool = False) -> str:
     """One of the class, as it is or escaped.
 
     Nobody escapes printable ASCII, so a class of nothing else has no `\\u` form. A class that is
@@ -47,7 +53,10 @@ def character(characters: Characters, *, every_escape: bool = False) -> str:
     scalars = _within(characters.ranges, (*_BASIC_PLANE, (0x10000, LAST_CODE_POINT)))
     members = "".join(rf"\x{{{low:X}}}-\x{{{high:X}}}" for low, high in scalars)
     members = members + "".join(characters.properties) or r"\x00"
-    ways = [f"[[{'^' * characters.negated}{members}]&&{_UNESCAPED}]"]
+    plain = f"[{'^' * characters.negated}{members}]"
+    if not quote:
+        return plain
+    ways, escapes = [f"[{plain}&&{_UNESCAPED[quote]}]"], _ESCAPE_LETTERS[quote]
     if characters.properties and every_escape:
         ranges = ALL.ranges
     elif characters.properties and characters.negated:
@@ -55,16 +64,22 @@ def character(characters: Characters, *, every_escape: bool = False) -> str:
     elif characters.properties:
         known = [*ranges, *(each for name in characters.properties for each in _category(name))]
         ranges = complement(complement(known))
-    if letters := [to for c, to in _ESCAPE_LETTERS.items() if _within(ranges, ((ord(c),) * 2,))]:
+    if letters := [to for c, to in escapes.items() if _within(ranges, ((ord(c),) * 2,))]:
         ways.append(rf"\\[{''.join(letters)}]")
     if every_escape or any(low < 0x20 or high > 0x7E for low, high in ranges):
         ways += _unicode_escapes(ranges)
     return _either(ways)
 
 
-def string(text: str) -> str:
-    """Exactly that text, with its quotes."""
-    return '"' + "".join(map(_one_character, text)) + '"'
+def exactly(texts: Iterable[str], quote: str) -> str:
+    """An expression in Lark for any one of these."""
+    ways = ("".join(_one_character(letter, quote) for letter in text) for text in texts)
+    return f"/(?:{'|'.join(ways)})/"
+
+
+def literal(text: str) -> str:
+    """As Lark writes it."""
+    return json.dumps(text, ensure_ascii=False)
 
 
 def integer(least: int | None, most: int | None) -> str:
@@ -88,12 +103,16 @@ def _category(unicode_property: str) -> Ranges:
 
 
 @lru_cache(4096)
-def _one_character(letter: str) -> str:
+def _one_character(letter: str, quote: str) -> str:
     code = ord(letter)
     if letter.isascii() and (letter.isalnum() or letter in "_ "):
         return letter
-    ways = [rf"\\{_ESCAPE_LETTERS[letter]}"] if letter in _ESCAPE_LETTERS else []
-    if code >= 0x20 and letter not in '"\\' and not 0xD800 <= code <= 0xDFFF:
+    is_surrogate = 0xD800 <= code <= 0xDFFF
+    if not quote:
+        return rf"\x{{{0xFFFD if is_surrogate else code:X}}}"
+    escapes = _ESCAPE_LETTERS[quote]
+    ways = [rf"\\{escapes[letter]}"] if letter in escapes else []
+    if re.match(_UNESCAPED[quote], letter) and not is_surrogate:
         ways.append(rf"\x{{{code:X}}}")
     if not 0x20 <= code <= 0x7E:
         ways += list(_unicode_escapes(((code, code),))) or [_escape(code, code)]

@@ -2,13 +2,18 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from firstword.serving.text.notations import DOUBLE_QUOTE, Quote
 from firstword.serving.text.schemas import spelling
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
+
+# A set of strings. Given the quote mark that is escaped, it gives an expression for their text.
+Text = Callable[[str], str]
 
 _NAME = re.compile(r"\bT[0-9A-F]{16}\b")
 
@@ -17,14 +22,29 @@ def repeated(expression: str, least: int, most: int | None) -> str:
     return '""' if most == 0 else f"({expression}){{{least},{most or ''}}}"
 
 
+def all_of(*texts: Text) -> Text:
+    return lambda quote: " & ".join(f"({text(quote)})" for text in texts)
+
+
+def any_of(*texts: Text) -> Text:
+    return lambda quote: " | ".join(f"({text(quote)})" for text in texts)
+
+
+def other_than(text: Text) -> Text:
+    """Only for `all_of`, beside a text that keeps to whole characters."""
+    return lambda quote: f"~({text(quote)})"
+
+
+def in_any_quotes(expression: str) -> Text:
+    return lambda _: expression
+
+
 class Terminals:
     """An expression is in Lark's notation, and may name earlier terminals."""
 
     def __init__(self) -> None:
         self._expressions: dict[str, str] = {}
         self._trials: dict[str, LLMatcher] = {}
-        self.character = self.name(f"/{spelling.character(spelling.ALL)}/")
-        self.characters = self.name(f"{self.character}*")
         self.string = self.quoted(self.characters)
 
     def name(self, expression: str) -> str:
@@ -33,8 +53,18 @@ class Terminals:
         self._expressions[name] = expression
         return name
 
-    def quoted(self, expression: str) -> str:
-        return self.name(rf'"\"" ({expression}) "\""')
+    def character(self, quote: str) -> str:
+        return self.name(f"/{spelling.character(spelling.ALL, quote)}/")
+
+    def characters(self, quote: str) -> str:
+        return self.name(f"{self.character(quote)}*")
+
+    def quoted(self, text: Text, quote: Quote = DOUBLE_QUOTE) -> str:
+        opening, closing = spelling.literal(quote.opening), spelling.literal(quote.closing)
+        inside = f"({text(quote.escaped)}) {closing}"
+        if not quote.escapes:
+            inside = f"(({inside}) & ~(/(?s:.*)/ {closing} /(?s:.+)/))"
+        return self.name(f"{opening} {inside}")
 
     def definitions_for(self, rules: str) -> list[str]:
         needed: dict[str, str] = {}
