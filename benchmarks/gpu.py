@@ -73,7 +73,7 @@ SAMPLING = Sampling(temperature=0.6, top_p=0.9)  # Llama 3.1's own defaults.
 class SeededWeights:
     """Each weight is a slice of one ring of noise: drawing billions would take minutes."""
 
-    paths = ()
+    paths, reading = (), None
     _RING = 1_000_003  # A prime, so that no two rows of a matrix start at the same place.
     _SPREADS: ClassVar = {"embedding": 1.0, "sinks": 1.0, "selection_bias": 0.1}
 

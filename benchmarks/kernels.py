@@ -42,7 +42,7 @@ def main(
     architecture, vocabulary = checkpoint.architecture, Vocabulary(checkpoint.tokenizer)
     source = checkpoint.chat_template
     template = ChatTemplate(source, checkpoint.named_tokens, vocabulary) if source else None
-    shape = ModelShape(architecture, tied=True)
+    shape = ModelShape(architecture)
     products = PROMPT_TOKENS * shape.token_parameters + shape.attention_flops(0, PROMPT_TOKENS) / 2
 
     def backend_for(name: str, kv_precision: KvPrecision) -> CpuBackend:

@@ -24,7 +24,7 @@ import aiohttp
 import typer
 from huggingface_hub import snapshot_download
 
-from benchmarks.peers import DEFAULT_FOLDER, VERSIONS, Peers
+from benchmarks.peers import DEFAULT_FOLDER, Peers
 from benchmarks.servers import firstword, named_command, running
 
 Json = dict[str, Any]
@@ -168,7 +168,7 @@ def main(
             if given == LLAMA_CPP:
                 flag = template_flag(model, Path(scratch))
                 commands[given] = Peers(folder).command(given, model, concurrent=True) + flag
-                notes += [f"{given}: {VERSIONS[given]}."]
+                notes += [f"{given}: {Peers(folder).version(given)}."]
                 notes += ["Its template was extended to write past calls."] * bool(flag)
             else:
                 commands.update(

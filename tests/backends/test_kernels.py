@@ -66,7 +66,9 @@ def packed_toy(folder, model=TOY, precision="q8", key_bias=0.0):
             values = super().read(name, start, stop)
             return values + np.float32(key_bias) if name.endswith("key.bias") else values
 
-    files = SimpleNamespace(paths=[Path(__file__)], open=lambda: nullcontext(Weights(model)))
+    files = SimpleNamespace(
+        paths=[Path(__file__)], reading=None, open=lambda: nullcontext(Weights(model))
+    )
     checkpoint = replace(seeded_checkpoint(model), weights=files)
     return load_packed(folder, checkpoint, precision, lambda: [TOKENS], 1, lambda _: None)
 

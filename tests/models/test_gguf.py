@@ -271,6 +271,30 @@ def test_any_blocks_are_read_as_the_library_reads_them(llama, quantization):
         np.testing.assert_array_equal(ours, gguf.dequantize(stored, kind).reshape(15, 512)[2:13])
 
 
+def test_gemma_4_gets_its_bos_whatever_the_file_says(toy, tmp_path):
+    def without(writer):
+        writer.add_add_bos_token(False)
+
+    model, path = toy("gemma-4-moe")[0], tmp_path / "model.gguf"
+    found = load_checkpoint(str(write_gguf(model, path, tokenizer=KINDS["gemma"](), amend=without)))
+    assert found.tokenizer.encode("the").tokens[0] == found.named_tokens["bos_token"]
+
+
+def test_a_size_may_be_listed_for_each_layer(toy, tmp_path):
+    def listed(writer):
+        writer.add_head_count_kv([2, 2])
+
+    model, folder = toy("granite")
+    path = write_gguf(model, tmp_path / "model.gguf", amend=listed)
+    assert_same_weights(path, folder)
+
+
+def test_a_header_that_claims_countless_entries_is_refused_at_once(tmp_path):
+    (path := tmp_path / "model.gguf").write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 0, 2**60))
+    assert f"claims {2**60} settings" in refusal(path)
+
+
 def test_a_kind_of_tensor_that_cannot_be_read_is_named(llama):
     path = llama(amend=lambda writer: writer.add_tensor("blk.0.x", np.ones(4, np.int16)))
     assert "is I16, which the gguf library cannot read" in refusal(path)
+    assert load_checkpoint(str(path)).architecture.layers  # Which is all that `estimate` needs.

@@ -1,5 +1,6 @@
 """The engine's promises hold on every kind of block, and weights are sized to the machine."""
 
+import shutil
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -9,12 +10,14 @@ from firstword import machine
 from firstword.errors import FirstwordError
 from firstword.serving.assembly import build_runtime
 from firstword.serving.backends.cpu.sizing import Sizing
+from firstword.serving.backends.cpu.store import packed_path
+from firstword.serving.models.loading import load_checkpoint
 from firstword.serving.scheduling.cost import CostModel
 from firstword.serving.scheduling.sampling import Sampling
 from firstword.settings import Settings
 from tests.engine.conftest import Running
 from tests.models import published
-from tests.models.toy_models import VOCABULARY, describe
+from tests.models.toy_models import VOCABULARY, describe, edit
 
 PROMPT = np.random.default_rng(1).integers(VOCABULARY, size=400).tolist()
 OPTIONS = {"sampling": Sampling(seed=1, top_logprobs=2), "ignore_eos": True}
@@ -72,6 +75,13 @@ def test_a_lower_precision_is_announced_and_never_overrides_the_flag(serve, toy,
     assert "The weights are q4: as q8 the model needs" in runtime.notes[0]
     with pytest.raises(FirstwordError, match=r"Too little memory: .* as q8"):
         serve("granite-moe", precision="q8", max_context=512)
+
+
+def test_weights_are_packed_again_when_the_config_reorders_them(toy, tmp_path):
+    folder = shutil.copytree(toy("deepseek-v3")[1], tmp_path / "model")
+    before = packed_path(tmp_path, load_checkpoint(str(folder)), "q8")
+    edit(folder / "config.json", rope_interleave=False)
+    assert packed_path(tmp_path, load_checkpoint(str(folder)), "q8") != before
 
 
 def test_sliding_layers_leave_room_for_a_longer_context():

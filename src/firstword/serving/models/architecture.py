@@ -38,6 +38,7 @@ class Architecture:
     hidden_size: int
     layers: tuple[Layer, ...]
     norm_epsilon: float
+    tied: bool = False  # The head is the embedding.
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None

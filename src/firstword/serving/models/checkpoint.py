@@ -22,6 +22,10 @@ class WeightFiles(Protocol):
     @property
     def paths(self) -> tuple[Path, ...]: ...
 
+    @property
+    def reading(self) -> object:
+        """Its repr has all else that decides which numbers are read from those files."""
+
     def open(self) -> AbstractContextManager[Weights]:
         """Raises FirstwordError unless every weight is there, in its shape."""
 

@@ -72,7 +72,6 @@ def read_folder(
             paths=shards,
             architecture=architecture,
             storage=family.storage(config),
-            tied=config.flag("tie_word_embeddings"),
             fp8_block=fp8_block(config),
         ),
         tokenizer=tokenizer,

@@ -107,8 +107,11 @@ class SafetensorsFiles:
     paths: tuple[Path, ...]
     architecture: Architecture
     storage: Storage
-    tied: bool
     fp8_block: tuple[int, int]
+
+    @property
+    def reading(self) -> object:
+        return self.storage, self.fp8_block
 
     def open(self) -> AbstractContextManager[MatchedTensors]:
         # A start from packed weights needs neither safetensors nor ml_dtypes.
@@ -122,4 +125,4 @@ class SafetensorsFiles:
         root = next((root for root in _HEADS_BY_ROOT if f"{root}.norm.weight" in stored), "model")
         outer = {weight: f"{root}.{name}" for weight, name in _OUTER_NAMES.items()}
         names = {**outer, "head": _HEADS_BY_ROOT[root], **_LAYER_NAMES, **self.storage.names}
-        return Naming(layers=f"{root}.layers", names=names, tied=self.tied)
+        return Naming(layers=f"{root}.layers", names=names, tied=self.architecture.tied)

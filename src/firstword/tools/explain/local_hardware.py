@@ -57,7 +57,7 @@ def roofline_of(model: str, name: str | None, precision: str | None, devices: in
 def measure(shape: ModelShape, precision: Precision) -> Hardware:
     memory_bytes, threads = machine.available_memory_bytes(), machine.usable_cores()
     model = _stand_in(shape.architecture, precision)
-    small = replace(shape, architecture=model, tied=True)
+    small = replace(shape, architecture=model)
     size_bytes = packed_size_bytes(model, precision, tied=True)
     if 2 * size_bytes > memory_bytes:
         raise FirstwordError("This machine has too little memory for even one layer of that model.")
@@ -89,7 +89,7 @@ def measure(shape: ModelShape, precision: Precision) -> Hardware:
     weights_s = _memory_s(one_s, token_s, overlap)
     one_query_s = small.attention_flops(_LONG_CONTEXT, _LONG_CONTEXT + 1) / attention_flops
     keys_s = _memory_s(extra_s(late_one_s, one_s), one_query_s, overlap)
-    whole = ModelShape(shape.architecture, tied=True)
+    whole = ModelShape(replace(shape.architecture, tied=True))
     return Hardware(
         title=f"this machine ({backend.description.partition(', ')[2]})",
         precision=precision,

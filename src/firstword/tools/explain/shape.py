@@ -19,7 +19,6 @@ _STORAGE_OPTIONS = dict.fromkeys(("quantization_config", "quantization", "compre
 @dataclass(frozen=True)
 class ModelShape:
     architecture: Architecture
-    tied: bool = False
     kv_number_bytes: int = 2
     latent_copies: int = 1  # The CPU's kernels keep a latent as a key and again as a value.
 
@@ -27,12 +26,13 @@ class ModelShape:
     def of(cls, config: Config) -> Self:
         """How the checkpoint is stored does not matter: the precision is the caller's choice."""
         family, config = identify(config.but(**_STORAGE_OPTIONS), None)
-        return cls(family.describe(config), config.flag("tie_word_embeddings"))
+        return cls(family.describe(config))
 
     @cached_property
     def parameters(self) -> int:
-        every = sum(map(math.prod, self.architecture.weight_shapes().values()))
-        return every - self.tied * self.architecture.vocabulary_size * self.architecture.hidden_size
+        model = self.architecture
+        every = sum(map(math.prod, model.weight_shapes().values()))
+        return every - model.tied * model.vocabulary_size * model.hidden_size
 
     @cached_property
     def head_parameters(self) -> int:

@@ -51,7 +51,7 @@ class Sizing:
 
     def model_bytes(self, precision: Precision) -> int:
         sized = zip(self._models, (precision, DRAFT_PRECISION), strict=False)
-        return _PROCESS_BYTES + sum(packed_size_bytes(*each, tied=False) for each in sized)
+        return _PROCESS_BYTES + sum(packed_size_bytes(m, own, tied=m.tied) for m, own in sized)
 
     def pools(self, precision: Precision) -> Pools:
         model_bytes, available_bytes = self.model_bytes(precision), self._available_bytes

@@ -28,9 +28,9 @@ def packed_path(folder: Path, checkpoint: Checkpoint, precision: Precision) -> P
 
     Its suffix is the format, so that kernels that want different ones can share the folder.
     """
-    paths = checkpoint.weights.paths
+    paths, shapes = checkpoint.weights.paths, checkpoint.architecture.weight_shapes()
     sources = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    state = (LAYOUT_VERSION, sources, checkpoint.architecture.weight_shapes())
+    state = (LAYOUT_VERSION, sources, checkpoint.weights.reading, shapes)
     label = re.sub(r"[^\w.-]", "_", Path(checkpoint.name).name)[:80]
     form = matrices(checkpoint.architecture, precision, tied=True)[0].format.name
     return folder / f"{label}-{precision}-{_digest(sources[0][0])}-{_digest(state)}.{form}.packed"

@@ -91,7 +91,8 @@ def _assemble(
 def _fingerprint(checkpoint: Checkpoint, choice: OnTorch, pools: int) -> str:
     paths = [path.resolve() for path in checkpoint.weights.paths]
     files = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    state = [choice.precision, pools, files, asdict(checkpoint.architecture)]
+    reading = repr(checkpoint.weights.reading)
+    state = [choice.precision, pools, files, reading, asdict(checkpoint.architecture)]
     return f"torch {ARITHMETIC_VERSION} {json.dumps(state, default=sorted)}"
 
 

@@ -56,6 +56,7 @@ def decoder(
         hidden_size=config.whole("hidden_size", most=LARGEST_HIDDEN),
         layers=tuple(Layer(*pair) for pair in pairs),
         norm_epsilon=config.positive("rms_norm_eps"),
+        tied=config.flag("tie_word_embeddings"),
     )
 
 

@@ -21,6 +21,7 @@ from firstword.serving.models.gguf.quants import decode, readable_kind
 from firstword.serving.models.views import Floats, Tensor
 
 _LARGEST_HEADER_BYTES = 1 << 28  # Gemma 4's, among the largest, has 16 MB.
+_MOST_ENTRIES = 1 << 17
 _MOST_DIMENSIONS = 4
 _NUMBERS = {
     GGUFValueType.UINT8: "B",
@@ -40,7 +41,8 @@ _NUMBERS = {
 @dataclass(frozen=True, slots=True)
 class Contents:
     metadata: Config
-    tensors: dict[str, Tensor]  # Known to lie within their file, and to be of a kind that we read.
+    tensors: dict[str, Tensor]  # Known to lie within their file, if they can be read.
+    unreadable: Sequence[str]  # Those that cannot. Reading one says why.
 
 
 def read_contents(paths: Sequence[Path]) -> Contents:
@@ -52,7 +54,7 @@ def joined(parts: Sequence[Contents]) -> Contents:
     metadata = parts[0].metadata
     if metadata.whole("split.count", 0, least=0) > len(parts):
         metadata.refuse("split.count", "so its name must end like -00001-of-00002.gguf")
-    return Contents(metadata, tensors)
+    return Contents(metadata, tensors, [name for part in parts for name in part.unreadable])
 
 
 def read_part(file: File) -> Contents:
@@ -64,6 +66,8 @@ def read_part(file: File) -> Contents:
         kind = f"version {version}" if version & 0xFFFF else "big-endian"
         raise FirstwordError(f"{file.name} is a {kind} GGUF file, which is not supported.")
     tensor_count, key_count = header.numbers("Q", 2)
+    if max(tensor_count, key_count) > _MOST_ENTRIES:
+        raise ValueError(f"it claims {key_count} settings and {tensor_count} tensors")
     pairs = [(header.text(), header.value(header.number("I"))) for _ in range(key_count)]
     entries = [header.tensor() for _ in range(tensor_count)]
     metadata = Config(dict(pairs), file.name)
@@ -74,7 +78,8 @@ def read_part(file: File) -> Contents:
     }
     if len(metadata.values) < key_count or len(tensors) < tensor_count:
         raise ValueError("it has a name twice")
-    return Contents(metadata, tensors)
+    unknown = [name for name, _, kind, _ in entries if readable_kind(kind) is None]
+    return Contents(metadata, tensors, unknown)
 
 
 def _read_local(path: Path) -> Contents:
@@ -138,10 +143,14 @@ class _Header:
 def _tensor(file: File, name: str, shape: tuple[int, ...], number: int, offset: int) -> Tensor:
     if (kind := readable_kind(number)) is None:
         label = next((k.name for k in GGMLQuantizationType if k == number), f"of type {number}")
-        raise FirstwordError(
-            f"{name!r} in {file.name} is {label}, which the gguf library cannot read. "
-            "Use another quantization, such as Q8_0."
-        )
+
+        def refuse(start: int, stop: int) -> Floats:
+            raise FirstwordError(
+                f"{name!r} in {file.name} is {label}, which the gguf library cannot read. "
+                "Use another quantization, such as Q8_0."
+            )
+
+        return Tensor(shape, refuse)
     block, block_bytes = GGML_QUANT_SIZES[kind]
     row_bytes = shape[-1] // block * block_bytes
     if (

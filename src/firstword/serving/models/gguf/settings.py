@@ -46,8 +46,9 @@ def as_config(contents: Contents) -> Config:
     values |= {
         "model_type": dialect.model_type,
         "vocab_size": len(metadata.items("tokenizer.ggml.tokens", str)),
-        "num_key_value_heads": model.values.get("attention.head_count_kv", heads),
-        "intermediate_size": model.values.get("feed_forward_length"),
+        "num_key_value_heads": _one_value(model.values.get("attention.head_count_kv", heads)),
+        "intermediate_size": _one_value(model.values.get("feed_forward_length")),
+        "tie_word_embeddings": "output.weight" not in tensors,
         "head_dim": head_size,
         "rms_norm_eps": model.positive("attention.layer_norm_rms_epsilon"),
         "attention_bias": "blk.0.attn_q.bias" in tensors or "blk.0.attn_qkv.bias" in tensors,
@@ -67,6 +68,12 @@ def as_config(contents: Contents) -> Config:
 def storage_of(contents: Contents, config: Config) -> Storage:
     usual = contents.metadata.choice(_ARCHITECTURE, DIALECTS).storage
     return replace(usual, keys_as_values=config.flag("attention_k_eq_v"))
+
+
+def _one_value(value: Any) -> Any:
+    """Some converters list a size for each layer, though all are the same."""
+    same = isinstance(value, list) and value and value.count(value[0]) == len(value)
+    return value[0] if same else value
 
 
 def _scaling(model: Config, contents: Contents) -> dict[str, Any]:

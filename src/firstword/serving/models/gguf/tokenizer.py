@@ -91,7 +91,8 @@ def build_tokenizer(metadata: Config) -> Tokenizer:
             if kind in _ADDED_TYPES
         ]
     )
-    if metadata.flag("tokenizer.ggml.add_bos_token", adds_bos):
+    # Early files of Gemma 4 say that it takes no BOS, and it is far worse without.
+    if metadata.flag("tokenizer.ggml.add_bos_token", adds_bos) or build is _gemma4:
         start = metadata.whole("tokenizer.ggml.bos_token_id", least=0, most=len(pieces) - 1)
         prepend_bos(tokenizer, start)
     return tokenizer

@@ -63,7 +63,13 @@ class GgufFiles:
     architecture: Architecture
     storage: Storage
 
+    @property
+    def reading(self) -> object:
+        return self.storage
+
     def open(self) -> AbstractContextManager[MatchedTensors]:
         naming = Naming(layers="blk", names={**_NAMES, **self.storage.names}, tied=True)
         tensors, source = self.contents.tensors, self.contents.metadata.source
+        for name in self.contents.unreadable:
+            tensors[name].rows(0, 1)  # Raises, with the reason.
         return nullcontext(MatchedTensors(self.architecture, tensors, naming, self.storage, source))
