@@ -163,6 +163,7 @@ GEMMA_4 = (  # It puts text after the calls, and only its invitation has an empt
 HARMONY = (  # It reads one call a message, and names a result after the latest.
     "Effort: {{ reasoning_effort }}." + _LISTING + "{% set latest = namespace() %}"
     "{% for m in messages %}{% if m.tool_calls %}{% set latest.f = m.tool_calls[0].function %}"
+    "{{ raise_exception('Not both') if m.thinking and m.content }}"
     "{% if m.thinking or m.content %}<|start|>assistant<|channel|>analysis<|message|>"
     "{{ m.thinking or m.content }}<|end|>{% endif %}"
     "<|start|>assistant to=functions.{{ latest.f.name }}<|channel|>commentary json<|message|>"

@@ -116,8 +116,8 @@ def test_arguments_that_were_cut_short_still_reach_the_prompt():
 
 
 def test_in_channels_each_result_follows_its_own_call():
-    conversation = Conversation(answered(("one", {}), ("two", {})), [TOOL])
-    prompt = chat_template(templates.HARMONY).render(conversation)
+    messages = answered(("one", {}), ("two", {}), text=" ", reasoning="Hm")
+    prompt = chat_template(templates.HARMONY).render(Conversation(messages, [TOOL]))
     assert "one<|message|>Result 0" in prompt and "two<|message|>Result 1" in prompt
 
 

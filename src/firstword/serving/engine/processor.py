@@ -91,7 +91,8 @@ class Processor:
         begun = last["content"] if last.get("role") == "assistant" else ""
         layout = self._template().layout(job.constraints, tokens, begun)
         if not job.parse_reasoning:
-            return Layout(job.constraints, GENERIC if layout.syntax.channels else layout.syntax)
+            syntax = GENERIC if layout.syntax.channels else layout.syntax
+            return replace(layout, syntax=syntax, reasoning=None, starts_in_reasoning=False)
         if layout.syntax.channels and self._budget(job) is not None and not layout.needs_grammar:
             # Only a grammar keeps the model from opening its reasoning again.
             return replace(layout, constraints=replace(job.constraints, functions={}))

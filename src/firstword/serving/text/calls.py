@@ -151,7 +151,8 @@ MISTRAL_LIST = _in_a_list(("[TOOL_CALLS]", ""), short_ids=True)
 MISTRAL_SPACED_LIST = _in_a_list(("[TOOL_CALLS]", " "), short_ids=True)
 MISTRAL_MARKED = _in_tags("[TOOL_CALLS]", "", "[ARGS]", "", "", short_ids=True)
 
-# Granite 3.1 and 3.2 are told to write the control token, and write the tag.
+# Granite 3.1 is told to write the control token, and writes the tag. Left alone it puts a call's
+# name last. With the name first a call can be streamed, and is more often right.
 _GRANITE_TOKEN, _GRANITE_TAG = ("<|tool_call|>", ""), ("<tool_call>", "")
 GRANITE = _in_a_list(_GRANITE_TOKEN, _GRANITE_TAG, signs=("<|tool_call|>", "available_tools"))
 GRANITE_3_1 = _in_a_list(_GRANITE_TAG, _GRANITE_TOKEN, signs=("<|tool_call|>", "<|end_of_role|>"))

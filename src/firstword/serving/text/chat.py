@@ -22,7 +22,13 @@ from firstword.serving.text.messages import (
     with_short_ids,
     with_tools_in_words,
 )
-from firstword.serving.text.probes import PROBE_TOOL, conversation_of, find_bridges, find_syntax
+from firstword.serving.text.probes import (
+    PROBE_TOOL,
+    conversation_of,
+    drops_reasoning,
+    find_bridges,
+    find_syntax,
+)
 from firstword.serving.text.vocabulary import Vocabulary
 
 # Some coding agents start every system prompt with a line like this, different each time. It means
@@ -30,7 +36,6 @@ from firstword.serving.text.vocabulary import Vocabulary
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 _NEXT_WORDS = "\ufdd2"
 _TAIL_TOKENS = 16  # Enough to spell a reasoning marker and the blanks after it.
-_TOOLS_NAMES = "tools", "xml_tools"  # The variables in which templates take them.
 _USUAL_TAGS = "<think> [THINK] <tool_call> <tool_response> [TOOL_CALLS] [TOOL_RESULTS] [ARGS]"
 
 
@@ -71,10 +76,9 @@ class ChatTemplate:
         self._template = JinjaTemplate(source, named_tokens)
         self._vocabulary, self._defaults = vocabulary, _escaped(vocabulary, defaults or {})
         self._tags = vocabulary.escaper(tags_in(f"{source} {_USUAL_TAGS}"))
-        self.syntax, self._tools_name = GENERIC, "tools"
+        self.syntax = GENERIC  # For the probes that find it.
         self.syntax, given = self._find_syntax(source)
         self._reasoning = reasoning_markers(self.syntax, source)
-        given |= self._bridges_for_replies(given)
         # By whether tools are offered, since templates often take another path then.
         self.bridges = {
             bool(tools): self._find_bridges(given, tools) for tools in ([], [PROBE_TOOL])
@@ -166,39 +170,24 @@ class ChatTemplate:
 
     def _find_syntax(self, source: str) -> tuple[CallSyntax, Bridge]:
         """A model has its own if its template lists tools, or if it has a token to open a call."""
-        for self._tools_name in _TOOLS_NAMES:
-            if lists_tools := "listed_tool" in self._probe(conversation_of("u")):
-                break
-        else:
-            self._tools_name = _TOOLS_NAMES[0]
         if found := find_syntax(self._probe, source):
             syntax, bridges = found
-            if lists_tools:
+            if "listed_tool" in self._probe(conversation_of("u")):
                 return found
             if self._vocabulary.token_for(syntax.openings[0].trigger) is not None:
                 return syntax, bridges | Bridge.TOOLS_IN_WORDS
         return GENERIC, Bridge.TOOLS_IN_WORDS | Bridge.CALLS_IN_WORDS
 
-    def _bridges_for_replies(self, given: Bridge) -> Bridge:
-        """Those with which a reply that calls comes back as the model writes it."""
-        bridges, markers = Bridge(0), self._reasoning
-        if self.syntax.to_next_name is None:
-            bridges |= Bridge.ONE_CALL_EACH
-        if self.syntax.channels:
-            bridges |= Bridge.TEXT_BEFORE_CALLS | Bridge.RESULT_AFTER_EACH_CALL
-        if markers and Bridge.CALLS_IN_WORDS not in given:
-            asked, called, answered = conversation_of("ucr")
-            thought = [asked, {**called, "reasoning_content": "probed_thought"}, answered]
-            prompt = self._probe([asked], enable_thinking=True)
-            history = self._probe(thought, enable_thinking=True)
-            if prompt and history.startswith(prompt) and "probed_thought" not in history:
-                bridges |= Bridge.REASONING_BEFORE_CALLS
-        return bridges
-
     def _find_bridges(self, given: Bridge, tools: Sequence[Tool]) -> Bridge:
         def render(bridges: Bridge, messages: Sequence[Message]) -> str:
             return self._render_with(bridges, Conversation(messages, tools))
 
+        if self.syntax.to_next_name is None:
+            given |= Bridge.ONE_CALL_EACH
+        if self.syntax.channels:
+            given |= Bridge.TEXT_BEFORE_CALLS | Bridge.RESULT_AFTER_EACH_CALL
+        if self._reasoning and drops_reasoning(partial(self._probe, enable_thinking=True)):
+            given |= Bridge.REASONING_BEFORE_CALLS
         return find_bridges(render, given, tools)
 
     def _probe(self, messages: Sequence[Message], /, **variables: Any) -> str:
@@ -232,6 +221,7 @@ class ChatTemplate:
         return self._probe(conversation_of(shape), **self._variables(conversation))
 
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
+        """With the switch and the effort of reasoning as this template knows them."""
         variables = {**conversation.implied, **self._defaults, **conversation.variables}
         if "enable_thinking" in variables:
             variables.setdefault("thinking", variables["enable_thinking"])
@@ -254,8 +244,8 @@ class ChatTemplate:
             "tools": conversation.tools or no_tools,
             "add_generation_prompt": conversation.add_generation_prompt,
         }
-        if conversation.tools:
-            variables[self._tools_name] = conversation.tools
+        if conversation.tools:  # SmolLM3's first templates take them under this name alone.
+            variables["xml_tools"] = conversation.tools
         return self.syntax.as_generated(self._template.render(variables))
 
 

@@ -62,7 +62,7 @@ class Leads:
             self._leads += [(reasoning, "", "")] * bool(reasoning)
             return {**message, "content": label + content} if reasoning else message
         if not (text := self._syntax.write_text(content)) and not reasoning:
-            return message
+            return {**message, "content": ""} if self._syntax.channels else message
         self._leads.append((reasoning, text, self._syntax.literals[0]))
         first, *others = message["tool_calls"]
         first = {

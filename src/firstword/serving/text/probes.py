@@ -90,6 +90,14 @@ def _spaced_as_in(text: str, syntax: CallSyntax) -> CallSyntax:
     return replace(syntax, to_next_name=joint) if is_alike else syntax
 
 
+def drops_reasoning(render: Render) -> bool:
+    """Whether a call comes back without its reasoning, in a prompt that is otherwise cached."""
+    asked, called, answered = conversation_of("ucr")
+    prompt = render([asked])
+    history = render([asked, {**called, "reasoning_content": "probed_thought"}, answered])
+    return bool(prompt) and history.startswith(prompt) and "probed_thought" not in history
+
+
 def find_bridges(
     render: Callable[[Bridge, Sequence[Message]], str], given: Bridge, tools: Sequence[Tool]
 ) -> Bridge:
