@@ -24,7 +24,6 @@ from tests.models.toy_models import (
     TOLERANCES,
     assert_same_weights,
     our_logits,
-    save,
     their_logits,
     worst_error,
 )
@@ -132,16 +131,6 @@ def test_the_template_the_end_tokens_and_the_defaults_come_from_the_file(llama):
     assert checkpoint.named_tokens == {"bos_token": "<s>", "eos_token": "</s>"}
     assert checkpoint.end_tokens == {END, 3, END_OF_TURN}
     assert checkpoint.defaults == GenerationDefaults(temperature=0.5, top_k=20)
-
-
-def test_harmony_ends_on_a_call_or_a_return_and_not_on_the_end_of_a_channel(toy, tmp_path):
-    model, tokenizer = toy("gpt-oss")[0], byte_level()
-    tokenizer.add_special_tokens(["<|call|>", "<|return|>"])
-    folder = save(model, tmp_path / "folder")
-    tokenizer.save(str(folder / "tokenizer.json"))
-    for path in (folder, write_gguf(model, tmp_path / "model.gguf", tokenizer=tokenizer)):
-        ends = {tokenizer.id_to_token(token) for token in load_checkpoint(str(path)).end_tokens}
-        assert ends == {"</s>", "<|call|>", "<|return|>"}
 
 
 def test_gemma_ends_on_a_turn_and_not_on_html(llama):

@@ -10,7 +10,6 @@ from tokenizers import AddedToken, Tokenizer
 from firstword.errors import FirstwordError
 from firstword.serving.models.checkpoint import Checkpoint, GenerationDefaults
 from firstword.serving.models.config import Config
-from firstword.serving.models.end_tokens import end_tokens_of
 from firstword.serving.models.families import identify
 from firstword.serving.models.safetensors_files import INDEX_FILE, SafetensorsFiles, fp8_block
 from firstword.serving.models.start_token import bos_text_of, prepend_bos
@@ -77,7 +76,7 @@ def read_folder(
         tokenizer=tokenizer,
         chat_template=one_template(_templates(folder, text), bos_text),
         named_tokens=named_tokens,
-        end_tokens=architecture.known_tokens(end_tokens_of(tokenizer, ends)),
+        end_tokens=architecture.known_tokens(ends),
         defaults=_defaults(generation),
     )
 

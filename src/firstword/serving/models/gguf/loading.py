@@ -6,7 +6,6 @@ from tokenizers import Tokenizer
 
 from firstword.serving.models.checkpoint import Checkpoint, GenerationDefaults
 from firstword.serving.models.config import Config
-from firstword.serving.models.end_tokens import end_tokens_of
 from firstword.serving.models.families import identify
 from firstword.serving.models.gguf.reader import Contents, read_contents
 from firstword.serving.models.gguf.settings import as_config, storage_of
@@ -62,7 +61,7 @@ def _token(metadata: Config, role: str) -> int:
     return metadata.whole(f"tokenizer.ggml.{role}_token_id", -1, least=-1, most=2**32)
 
 
-def _end_tokens(metadata: Config, tokenizer: Tokenizer) -> set[int | None]:
+def _end_tokens(metadata: Config, tokenizer: Tokenizer) -> list[int]:
     known = [
         token
         for token, marker in tokenizer.get_added_tokens_decoder().items()
@@ -70,7 +69,7 @@ def _end_tokens(metadata: Config, tokenizer: Tokenizer) -> set[int | None]:
         if marker.content in _END_TEXTS and (marker.special or marker.content != "</s>")
     ]
     named = [_token(metadata, role) for role in ("eos", "eot", "eom")]
-    return end_tokens_of(tokenizer, known + named)
+    return known + named
 
 
 def _defaults(metadata: Config) -> GenerationDefaults:
