@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import tracemalloc
 from functools import cache
 
 import pytest
@@ -11,6 +12,7 @@ from tokenizers import AddedToken
 
 from firstword.serving.text import calls
 from firstword.serving.text.calls import GLM_4_7, HARMONY, MINICPM_5, PYTHONIC, QWEN_CODER, SYNTAXES
+from firstword.serving.text.chat import ChatTemplate
 from firstword.serving.text.constraints import GrammarCompiler
 from firstword.serving.text.layout import (
     GRANITE_THINK,
@@ -23,6 +25,7 @@ from firstword.serving.text.layout import (
 from firstword.serving.text.parser import Kind, ReplyParser
 from firstword.serving.text.vocabulary import Vocabulary
 from tests.models.toy_tokenizers import END, byte_level
+from tests.text import templates
 from tests.text.test_constraints import allowed
 from tests.text.test_parser import JSON_SYNTAXES, read
 from tests.text.test_schemas import GENERATED, INTEGER, STRING, holding
@@ -207,6 +210,34 @@ def test_a_bare_value_has_the_type_that_its_schema_allows(definition, text, valu
     assert made(layout_of(GLM_4_7, holding(v=definition)), reply) == [{"v": value}]
 
 
+@each([QWEN_CODER, GLM_4_7, MINICPM_5])
+def test_an_untyped_list_may_start_with_a_constant(syntax):
+    layout = layout_of(syntax, holding(v={}))
+    for value in ([True], [None, 1], [False, "a"], "[true story]", "[None of it]"):
+        reply = written(syntax, {"v": value})
+        assert accepts(layout, reply) and made(layout, reply) == [{"v": value}]
+
+
+@each([QWEN_CODER, MINICPM_5])
+def test_an_untyped_text_that_only_resembles_a_list_stays_as_it_is(syntax):
+    layout = layout_of(syntax, holding(v={}))
+    for value in ("[1 2]", "[1, apple]", "[2024-01-01]", [1e-7, "it's \"a\\", {"b": None}]):
+        assert made(layout, written(syntax, {"v": value})) == [{"v": value}]
+
+
+def test_more_of_a_long_argument_does_not_copy_what_came_before():
+    parser = ReplyParser(layout_of(QWEN_CODER))
+    parser.add("<function=do>\n<parameter=text>\n" + "a" * 2**20)
+    parser.add("b")
+    tracemalloc.start()
+    try:
+        parser.add("c")
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes < 2**19 and parser.parts[0].text.endswith("abc")
+
+
 @each(FIELDS)
 def test_a_long_string_is_given_as_it_comes_and_kept_if_it_is_cut_short(syntax):
     parser = ReplyParser(layout_of(syntax, holding(v={"type": ["string", "null"]})))
@@ -268,6 +299,13 @@ def test_only_the_words_of_reasoning_and_answer_are_given(markers, reply):
         assert parts == [(Kind.REASONING, "Hm"), (Kind.TEXT, "So")]
 
 
+@pytest.mark.parametrize("lead", ["<response>", "<response>So ", "<response>So</response>"])
+def test_a_call_is_one_even_inside_the_tags_of_an_answer(lead):
+    layout = Layout(layout_of(calls.GRANITE).constraints, calls.GRANITE, GRANITE_THINK)
+    reply = "<think>Hm</think>" + lead + written(calls.GRANITE, {"text": "a"})
+    assert accepts(layout, reply) and made(layout, reply) == [{"text": "a"}]
+
+
 def harmony(*messages):
     return "<|end|><|start|>assistant".join(f"{head}<|message|>{body}" for head, body in messages)
 
@@ -296,3 +334,13 @@ ANALYSIS, PREAMBLE, FINAL = (f"<|channel|>{n}" for n in ("analysis", "commentary
 def test_harmonys_channels_are_told_apart(reply, parts):
     for cuts in ((), range(200)):
         assert read(layout_of(HARMONY), reply, cuts) == parts
+
+
+@pytest.mark.parametrize("listed", ["", "<|return|>", "<|end|>", "<|return|><|call|><|end|>"])
+def test_harmony_ends_at_a_call_or_a_return_whatever_the_checkpoint_lists(listed):
+    tokenizer = byte_level()
+    tokenizer.add_special_tokens([*MARKERS, "<|call|>", "<|return|>"])
+    vocabulary = Vocabulary(tokenizer)
+    template = ChatTemplate(templates.HARMONY, {}, vocabulary)
+    ends = template.end_tokens(frozenset(vocabulary.encode(listed)))
+    assert ends == set(vocabulary.encode("<|call|><|return|>")) and len(ends) == 2

@@ -19,6 +19,8 @@ _STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
 _NOT_BLANK = re.compile(r"[^ \t\r\n]")
 _AFTER_WORD = re.compile(r"[ \t\r\n,)\]}<]")
 _CONSTANTS = {n.constant(word): word for n in (JSON, PYTHON) for word in JSON.constants}
+_LIST_OF_CONSTANTS = re.compile(rf"\[({'|'.join(_CONSTANTS)})[,\]]")
+_STRING_OR_WORD = re.compile(r"""(?s)'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|\w+""")
 _LONGEST_SCALAR = 64  # Characters. A bare value that is longer is given before it has ended.
 
 
@@ -208,7 +210,8 @@ class FieldReader(ValueReader):
             return (yield from self._inside(bare, lambda _: None))
         notation = fields.arrays if start.startswith("[") else fields.objects
         containers = fields.lookalikes(types & {"array", "object"}) or "(?!)"
-        if types == set(TYPES) and re.match(containers, start):  # It may be any text, though.
+        is_alike = re.match(containers, start) or _LIST_OF_CONSTANTS.match(start)
+        if types == set(TYPES) and is_alike:  # It may be any text, though.
             pieces: list[str] = []
             yield from self._inside(bare, pieces.append)
             self._json.append(_container_or_string("".join(pieces), notation))
@@ -241,8 +244,13 @@ def _fits(scalar: str, types: set[str]) -> bool:
 
 
 def _container_or_string(text: str, notation: Notation) -> str:
+    def outline(found: re.Match[str]) -> str:
+        return '""' if found[0][0] in "'\"" else _CONSTANTS.get(found[0], found[0])
+
     written, rest = (text, "") if notation == JSON else ValueReader(notation).add(text)
     with suppress(ValueError):
+        if notation != JSON:  # The reader is lenient: it takes [1 2] for [12].
+            from_json(_STRING_OR_WORD.sub(outline, text))
         if rest == "" and from_json(written, allow_inf_nan=False) is not None:
             return written
     return JSON.write(text)

@@ -29,8 +29,16 @@ class Part:
     kind: Kind
     index: int  # Its place in the reply.
     name: str = ""  # Of the function, in a call.
-    text: str = ""  # So far. In a call it is the arguments, as JSON.
     id: str = field(default_factory=lambda: secrets.token_hex(12))
+    _texts: list[str] = field(default_factory=list, init=False)
+
+    def add(self, text: str) -> None:
+        self._texts.append(text)
+
+    @property
+    def text(self) -> str:
+        """So far. In a call it is the arguments, as JSON."""
+        return "".join(self._texts)
 
     @property
     def call_id(self) -> str:
@@ -115,9 +123,14 @@ class ReplyParser:
         self._pending, tags = self._pending.lstrip(BLANKS), self.layout.reasoning.answer_tags
         if tags and self._pending.startswith(tags[0]):
             self._skip(len(tags[0]))
-            self._state = partial(self._text_until, tags[1], self._before_answer)
+            self._state = partial(self._tagged_answer, tags[1])
         elif not tags or self._ended or not tags[0].startswith(self._pending):
             self._state = self._before_answer
+
+    def _tagged_answer(self, end_tag: str) -> None:
+        """The grammar lets a call start before the end tag."""
+        if self._give_until(Kind.TEXT, end_tag, *(opening.trigger for opening in self._openings)):
+            self._pending, self._state = self._pending.removeprefix(end_tag), self._before_answer
 
     def _header(self) -> None:
         """Says what a message is. Text that has none is the answer."""
@@ -243,7 +256,7 @@ class ReplyParser:
             return
         if opens := not self.parts or self.parts[-1].kind is not kind:
             self.parts.append(Part(kind, len(self.parts)))
-        self.parts[-1].text += text
+        self.parts[-1].add(text)
         self._pieces.append(Piece(self.parts[-1], text, opens))
 
 
