@@ -225,6 +225,15 @@ def test_an_untyped_text_that_only_resembles_a_list_stays_as_it_is(syntax):
         assert made(layout, written(syntax, {"v": value})) == [{"v": value}]
 
 
+@pytest.mark.parametrize("least", [0, 1])
+def test_an_empty_value_on_no_line_of_its_own_does_not_swallow_the_next(least):
+    properties = {"k": {"type": "string", "minLength": least}, "z": {"enum": ["e"]}}
+    layout = layout_of(QWEN_CODER, {"properties": properties})
+    reply = written(QWEN_CODER, {"k": "", "z": "e"}).replace("\n\n</", "\n</")
+    assert accepts(layout, reply) == (least == 0)
+    assert made(layout, reply) == [{"k": "", "z": "e"}]
+
+
 def test_more_of_a_long_argument_does_not_copy_what_came_before():
     parser = ReplyParser(layout_of(QWEN_CODER))
     parser.add("<function=do>\n<parameter=text>\n" + "a" * 2**20)

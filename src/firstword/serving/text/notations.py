@@ -12,7 +12,7 @@ NUMBER = r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?"
 @dataclass(frozen=True, slots=True)
 class Quote:
     opening: str
-    closing: str
+    closing: str  # If there is none, the string is empty.
     escapes: bool = False  # With backslashes. If not, a string ends at the first `closing`.
 
     @property
@@ -99,6 +99,8 @@ class Fields:
         if not self.end_tag:
             return self.scalars.quotes
         section = [Quote("<![CDATA[", "]]>" + self.end_tag)] if self.cdata else []
+        if self.end_tag[0].isspace():  # An empty string may have one new line for both its tags.
+            section.append(Quote(self.end_tag.lstrip(), ""))
         return *section, Quote("", self.end_tag)
 
     @property

@@ -62,7 +62,9 @@ class Terminals:
     def quoted(self, text: Text, quote: Quote = DOUBLE_QUOTE) -> str:
         opening, closing = spelling.literal(quote.opening), spelling.literal(quote.closing)
         inside = f"({text(quote.escaped)}) {closing}"
-        if not quote.escapes:
+        if not quote.closing:
+            inside = f'(({text("")}) & "")'
+        elif not quote.escapes:
             inside = f"(({inside}) & ~(/(?s:.*)/ {closing} /(?s:.+)/))"
         return self.name(f"{opening} {inside}")
 
