@@ -172,7 +172,11 @@ def main(
                 notes += ["Its template was extended to write past calls."] * bool(flag)
             else:
                 commands.update(
-                    [(OURS, firstword(model)) if given == OURS else named_command(given)]
+                    [
+                        (OURS, firstword(model, "--max-wait 3600s"))
+                        if given == OURS
+                        else named_command(given)
+                    ]
                 )
         for name, command in commands.items():
             with running(command) as started:
