@@ -12,7 +12,7 @@ def checkpoint(model, tmp_path):
     """The real model's first layer, in a file of its own that a test may touch."""
 
     class Files:
-        paths = (tmp_path / "weights",)
+        paths, reading = (tmp_path / "weights",), None
         open = model.checkpoint.weights.open
 
     Files.paths[0].touch()

@@ -9,7 +9,7 @@ import pytest
 from firstword import machine
 from firstword.errors import FirstwordError
 from firstword.serving.assembly import build_runtime
-from firstword.serving.backends.cpu.sizing import Sizing
+from firstword.serving.backends.cpu.sizing import CpuSizing
 from firstword.serving.backends.cpu.store import packed_path
 from firstword.serving.models.loading import load_checkpoint
 from firstword.serving.scheduling.cost import CostModel
@@ -61,13 +61,13 @@ def test_a_reply_is_the_same_however_it_was_reached(serve, toy, name, tmp_path, 
 @pytest.mark.parametrize(("gigabytes", "precision"), [(64, "q8"), (30, "q4"), (20, "q4")])
 def test_a_large_model_takes_the_precision_that_fits(monkeypatch, gigabytes, precision):
     monkeypatch.setattr(machine, "available_memory_bytes", lambda: gigabytes * 10**9)
-    sizing = Sizing([describe(published.QWEN3_MOE)], Settings())
+    sizing = CpuSizing([describe(published.QWEN3_MOE)], Settings())
     assert sizing.fitting_precision() == precision
     assert sizing.pools(precision).context_tokens > 16_000
 
 
 def test_a_lower_precision_is_announced_and_never_overrides_the_flag(serve, toy, monkeypatch):
-    sizing = Sizing([serve("granite-moe").processor.checkpoint.architecture], Settings())
+    sizing = CpuSizing([serve("granite-moe").processor.checkpoint.architecture], Settings())
     tight = sizing.model_bytes("q8") + 10**5
     monkeypatch.setattr(machine, "available_memory_bytes", lambda: tight)
     runtime = serve("granite-moe").runtime
@@ -85,7 +85,7 @@ def test_weights_are_packed_again_when_the_config_reorders_them(toy, tmp_path):
 
 
 def test_sliding_layers_leave_room_for_a_longer_context():
-    sizing = Sizing([describe(published.GPT_OSS)], Settings(cache_bytes=10**9))
+    sizing = CpuSizing([describe(published.GPT_OSS)], Settings(cache_bytes=10**9))
     pages, window, context_tokens = sizing.pools("q4")
     one_pool_tokens = 16 * 10**9 // (2 * window.page_bytes)  # Half of its layers slide.
     assert context_tokens == 16 * pages > 1.9 * one_pool_tokens

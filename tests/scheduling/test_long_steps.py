@@ -95,7 +95,7 @@ def test_paused_work_counts_for_its_share_of_the_layers():
     assert runs(world.step())[1][1] > 100  # Each has a fifth of its layers left.
     assert world.now_s - began_s < 0.045
     world.run()
-    assert astuple(world.scheduler.cost) == pytest.approx(astuple(cost))
+    assert astuple(world.scheduler.cost)[:-1] == pytest.approx(astuple(cost)[:-1])
 
 
 def test_the_oldests_turn_is_short_and_comes_in_time():

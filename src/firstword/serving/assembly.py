@@ -16,7 +16,7 @@ from firstword.serving.backends.cpu.balancing import sample_prompts
 from firstword.serving.backends.cpu.kv_check import usual_kv_precision
 from firstword.serving.backends.cpu.layout import packed_size_bytes
 from firstword.serving.backends.cpu.packed_file import PackedFile
-from firstword.serving.backends.cpu.sizing import DRAFT_PRECISION, Sizing
+from firstword.serving.backends.cpu.sizing import DRAFT_PRECISION, CpuSizing
 from firstword.serving.backends.cpu.store import load_packed
 from firstword.serving.engine.calibration import calibrate
 from firstword.serving.engine.core import EngineCore
@@ -142,7 +142,9 @@ def _start_on_cpu(
         for model, own in zip(models, precisions, strict=True)
     ]
     kv_precisions = [settings.kv_precision or usual_kv_precision(file) for file in files]
-    pages, window, context_tokens = Sizing(architectures, settings, kv_precisions).pools(precision)
+    pages, window, context_tokens = CpuSizing(architectures, settings, kv_precisions).pools(
+        precision
+    )
     backends = [
         CpuBackend(architecture, file, own, pages, threads, kv_precision, own_window)
         for architecture, file, own, kv_precision, own_window in zip(
@@ -160,9 +162,9 @@ def _start_on_cpu(
 
 def _fit(
     models: Sequence[Architecture], wanted: Precision | None, settings: Settings
-) -> tuple[Sizing, Precision]:
+) -> tuple[CpuSizing, Precision]:
     """Refuses what would not fit in memory."""
-    sizing = Sizing(models, settings)
+    sizing = CpuSizing(models, settings)
     precision = wanted or sizing.fitting_precision()
     sizing.pools(precision)
     return sizing, precision

@@ -19,7 +19,7 @@ _PROCESS_BYTES = 250 * 10**6  # Python, the tokenizer and a step's working memor
 _USEFUL_TOKENS = 4096  # Weights fit only if they leave room for a context of this length.
 
 
-class Sizing:
+class CpuSizing:
     """Any second model is the draft model, and keeps all its layers in the ordinary pages."""
 
     def __init__(

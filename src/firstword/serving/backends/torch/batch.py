@@ -26,7 +26,7 @@ _ALIGNMENT = 4  # In int32s, so 16 bytes. Triton recompiles for a pointer that i
 _LEAST_TABLE_PAGES = 1 << 16  # Calibration times long contexts, however short the served ones are.
 
 
-class PageTable(NamedTuple):
+class PoolPages(NamedTuple):
     """For one pool."""
 
     slots: Tensor  # Of each row.
@@ -57,7 +57,7 @@ class Batch:
         entries = pools * max(_LEAST_TABLE_PAGES, segments * pages_for(limits.context_tokens))
         self._buffer = torch.zeros(self._starts[-1] + entries, dtype=torch.int32, device=device)
         self.tokens, self.positions, *lists, table = self._views(self._buffer)
-        self.tables = [PageTable(lists[n].fill_(NO_SLOT), table[n::pools]) for n in range(pools)]
+        self.tables = [PoolPages(lists[n].fill_(NO_SLOT), table[n::pools]) for n in range(pools)]
         self.plans = {
             heads: TilePlan(heads, tiling, tiles.view(-1, fields))
             for (heads, tiling), tiles in zip(tilings.items(), lists[pools:], strict=True)

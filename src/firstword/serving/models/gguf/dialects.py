@@ -30,7 +30,7 @@ _NEVER = 1e29  # A frequency with a larger divisor stands for one of zero.
 
 
 @dataclass(frozen=True, slots=True)
-class Dialect:
+class GgufFamily:
     model_type: str
     settings: Callable[[Config, Config, Tensors], Values] = lambda *_: {}
     options: tuple[str, ...] = ()
@@ -200,19 +200,19 @@ _INTERLEAVED = Storage(interleaved_rotary=True)
 _MIXTURE = ("expert_count",)
 
 DIALECTS = {
-    "llama": Dialect("llama", _llama, _MIXTURE, _INTERLEAVED),  # Mistral and Mixtral too.
-    "mistral3": Dialect("ministral3", _mistral3, (_LOG_MULTIPLIER, _TEMPERATURE), _INTERLEAVED),
-    "qwen2": Dialect("qwen2"),
-    "qwen3": Dialect("qwen3"),
-    "qwen3moe": Dialect("qwen3_moe", _qwen3_experts, _MIXTURE),
-    "phi3": Dialect("phi3", storage=Storage(names={"gate": "ffn_up"})),
-    "gemma3": Dialect("gemma3_text", _gemma3),
-    "gemma4": Dialect("gemma4_text", _gemma4, (*_MIXTURE, _CAP)),
-    "smollm3": Dialect("smollm3", storage=_INTERLEAVED),
-    "granite": Dialect("granite", _granite, storage=_INTERLEAVED),
-    "granitemoe": Dialect("granitemoe", _granite_experts, _MIXTURE, _INTERLEAVED),
-    "gpt-oss": Dialect(
+    "llama": GgufFamily("llama", _llama, _MIXTURE, _INTERLEAVED),  # Mistral and Mixtral too.
+    "mistral3": GgufFamily("ministral3", _mistral3, (_LOG_MULTIPLIER, _TEMPERATURE), _INTERLEAVED),
+    "qwen2": GgufFamily("qwen2"),
+    "qwen3": GgufFamily("qwen3"),
+    "qwen3moe": GgufFamily("qwen3_moe", _qwen3_experts, _MIXTURE),
+    "phi3": GgufFamily("phi3", storage=Storage(names={"gate": "ffn_up"})),
+    "gemma3": GgufFamily("gemma3_text", _gemma3),
+    "gemma4": GgufFamily("gemma4_text", _gemma4, (*_MIXTURE, _CAP)),
+    "smollm3": GgufFamily("smollm3", storage=_INTERLEAVED),
+    "granite": GgufFamily("granite", _granite, storage=_INTERLEAVED),
+    "granitemoe": GgufFamily("granitemoe", _granite_experts, _MIXTURE, _INTERLEAVED),
+    "gpt-oss": GgufFamily(
         "gpt_oss", _gpt_oss, _MIXTURE, Storage(names={"mlp_norm": "post_attention_norm"})
     ),
-    "deepseek2": Dialect("deepseek_v3", _deepseek, (*_MIXTURE, _LOG_MULTIPLIER), _INTERLEAVED),
+    "deepseek2": GgufFamily("deepseek_v3", _deepseek, (*_MIXTURE, _LOG_MULTIPLIER), _INTERLEAVED),
 }

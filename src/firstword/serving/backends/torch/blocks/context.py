@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from firstword.serving.backends.torch.batch import PageTable, TilePlan
+from firstword.serving.backends.torch.batch import PoolPages, TilePlan
 from firstword.serving.backends.torch.kernels import Kernels
 from firstword.serving.backends.torch.rope import RopeAngles
 
@@ -17,7 +17,7 @@ class Context:
     epsilon: float
     rope: RopeAngles
     pages: Tensor  # Of the layer whose keys and values it reads.
-    table: PageTable
+    table: PoolPages
     plan: TilePlan
     layer_input: Tensor | None
 
