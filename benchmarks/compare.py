@@ -30,6 +30,7 @@ from benchmarks.yardstick import Client, Figures, Held, Plan, Prose, TextFile
 
 OURS = "Firstword"
 RATES = {"cold": 0.0, "voice": 0.3, "mixed": 0.5, "library": 1.0}
+ONE_BY_ONE = {"cold": yardstick.cold, "long": yardstick.long, "pace": yardstick.pace}
 T = TypeVar("T")
 
 
@@ -72,10 +73,10 @@ class Workload:
 
     @classmethod
     def parse(cls, text: str, cold_model: str, loaded_model: str) -> Self:
-        found = re.fullmatch(r"cold|long|(voice|mixed|library)(?::(\d*\.?\d+))?", text)
+        found = re.fullmatch(r"cold|long|pace|(voice|mixed|library)(?::(\d*\.?\d+))?", text)
         if not found:
             raise typer.BadParameter(
-                f"{text!r} is not cold, long, or voice, mixed or library[:RATE]"
+                f"{text!r} is not cold, long, pace, or voice, mixed or library[:RATE]"
             )
         name = found[1] or text
         return cls(
@@ -201,7 +202,9 @@ def launch_command(peer: str, workload: Workload, built_in: Peers) -> tuple[str,
 def main(
     workloads: Annotated[
         list[str] | None,
-        typer.Argument(help="cold, long, or voice, mixed or library[:RATE]. All but long if none."),
+        typer.Argument(
+            help="cold, long, pace, voice, mixed or library[:RATE]. All but long and pace."
+        ),
     ] = None,
     peer: Annotated[
         list[str] | None,
@@ -241,7 +244,7 @@ def main(
                 plan = yardstick.LOADED[load.name](prose, load.rate, seconds)
                 figures = asyncio.run(server_by_server(commands, plan, timeout))
             else:
-                plan = (yardstick.cold if load.name == "cold" else yardstick.long)(prose, repeats)
+                plan = ONE_BY_ONE[load.name](prose, repeats)
                 figures = asyncio.run(request_by_request(commands, plan, timeout))
             results[load].append(figures)
             line = yardstick.json_line(round=number + 1, workload=load.name, servers=figures)

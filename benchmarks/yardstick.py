@@ -156,7 +156,7 @@ class Client:
         return reply
 
     async def _stream(self, body: dict[str, Any], reply: Reply) -> list[float]:
-        """Fills in the reply, and gives the time of each chunk of text. A role is not text."""
+        """Fills in the reply, and gives the time of each chunk of text or of reasoning."""
         stamps_s, finished = [], False
         async with self._session.post("/v1/chat/completions", json=body) as response:
             reply.status = response.status
@@ -172,7 +172,8 @@ class Client:
                 for choice in event["choices"]:
                     piece = choice["delta"].get("content") or ""
                     finished = finished or bool(choice.get("finish_reason"))
-                    if piece or (finished and not stamps_s):
+                    thought = choice["delta"].get("reasoning_content")
+                    if piece or thought or (finished and not stamps_s):
                         stamps_s.append(now_s)
                         reply.text += piece
         if not finished:
@@ -211,11 +212,12 @@ def cold(prose: Prose, repeats: int = len(ESSAYS)) -> Plan:
         Conversation(f"prompt_{tokens}", [prose.passage(tokens - 30)], max_tokens=1)
         for tokens in (128, 512, 2048) * repeats
     ]
-    essays = [
-        Conversation("decode", [f"Write a long essay about {topic}."], max_tokens=96)
-        for topic in ESSAYS[:repeats]
-    ]
-    return Plan([_warm_up(prose), *prompts, *essays], [])
+    return Plan([_warm_up(prose), *prompts, *_essays(repeats)], [])
+
+
+def pace(prose: Prose, repeats: int = len(ESSAYS)) -> Plan:
+    """Only the long replies of `cold`."""
+    return Plan(_essays(repeats), [])
 
 
 def long(prose: Prose, repeats: int = 1) -> Plan:
@@ -267,6 +269,13 @@ def library(prose: Prose, rate: float, seconds: float) -> Plan:
         for start_s in prose.arrivals_s(rate, seconds)
     ]
     return Plan([_warm_up(prose), *map(_prefill, documents)], questions)
+
+
+def _essays(count: int) -> list[Conversation]:
+    return [
+        Conversation("decode", [f"Write a long essay about {topic}."], max_tokens=96)
+        for topic in ESSAYS[:count]
+    ]
 
 
 def _warm_up(prose: Prose) -> Conversation:
