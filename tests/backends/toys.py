@@ -26,7 +26,7 @@ def start_torch(model, choice, pages=PAGES, window_pages=0, **options):
     """With just these pages. Without `window_pages`, the ordinary ones hold every layer."""
     dtype, window = DTYPES[choice.precision], None
     if window_pages:
-        tokens = max(layer.mixer.window or 0 for layer in model.layers)
+        tokens = model.widest_window
         window = WindowPool(tokens, window_pages, page_bytes(model, dtype, sliding=True))
     small = {"max_num_batched_tokens": 64, "max_num_seqs": 4}
     settings = Settings(**small | options)

@@ -72,7 +72,7 @@ def build_runtime(settings: Settings, report: Report = lambda _: None) -> Runtim
 
     def vet(architecture: Architecture) -> None:
         if not isinstance(choice, OnTorch):
-            _fit([architecture], choice.precision, settings)
+            _precision_that_fits([architecture], choice.precision, settings)
 
     model = _Model.load(settings.model, settings.max_context, settings.chat_template_kwargs, vet)
     small = _load_draft_model(settings, model.checkpoint)
@@ -134,7 +134,7 @@ def _start_on_cpu(
     models: Sequence[_Model], wanted: Precision | None, settings: Settings, report: Report
 ) -> Started:
     architectures = [model.checkpoint.architecture for model in models]
-    sizing, precision = _fit(architectures, wanted, settings)
+    precision = _precision_that_fits(architectures, wanted, settings)
     precisions = [precision, DRAFT_PRECISION][: len(models)]
     threads = settings.threads or machine.usable_cores()
     files = [
@@ -142,9 +142,8 @@ def _start_on_cpu(
         for model, own in zip(models, precisions, strict=True)
     ]
     kv_precisions = [settings.kv_precision or usual_kv_precision(file) for file in files]
-    pages, window, context_tokens = CpuSizing(architectures, settings, kv_precisions).pools(
-        precision
-    )
+    sizing = CpuSizing(architectures, settings, kv_precisions)
+    pages, window, context_tokens = sizing.pools(precision)
     backends = [
         CpuBackend(architecture, file, own, pages, threads, kv_precision, own_window)
         for architecture, file, own, kv_precision, own_window in zip(
@@ -160,14 +159,14 @@ def _start_on_cpu(
     return Started(backends, context_tokens, notes)
 
 
-def _fit(
+def _precision_that_fits(
     models: Sequence[Architecture], wanted: Precision | None, settings: Settings
-) -> tuple[CpuSizing, Precision]:
+) -> Precision:
     """Refuses what would not fit in memory."""
     sizing = CpuSizing(models, settings)
     precision = wanted or sizing.fitting_precision()
     sizing.pools(precision)
-    return sizing, precision
+    return precision
 
 
 def _load_draft_model(settings: Settings, target: Checkpoint) -> _Model | None:

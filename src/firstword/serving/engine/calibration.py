@@ -7,11 +7,8 @@ from firstword.serving.backends.timing import extra_s, synthetic_step, time_s
 from firstword.serving.scheduling.cost import CostModel, StepShape
 
 _CHUNK_TOKENS = 20
-_LONGER_CHUNKS = (
-    80,
-    320,
-    1280,
-)  # For a GPU or many experts, where 20 tokens take no longer than one.
+# For a GPU or many experts, where 20 tokens take little longer than their weights do.
+_LONGER_CHUNKS = (80, 320, 1280)
 _LONG_CONTEXT = 2048
 _OUTPUTS = 10
 _DECODES = 16
