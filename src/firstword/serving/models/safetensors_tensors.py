@@ -23,9 +23,8 @@ from firstword.serving.models.minifloats import (
 )
 from firstword.serving.models.views import Floats, Tensor, Transposer
 
-_FP8: dict[
-    str, Floats
-] = {  # Each byte's value. A lookup is several times faster than a conversion.
+# Each byte's value. A lookup is several times faster than a conversion.
+_FP8: dict[str, Floats] = {
     kind: np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)
     for kind, dtype in (("F8_E4M3", ml_dtypes.float8_e4m3fn), ("F8_E5M2", ml_dtypes.float8_e5m2))
 }
